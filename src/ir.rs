@@ -1,0 +1,15 @@
+//! The network in memory: one container for every format, with stable ids.
+
+mod builder;
+mod linear;
+mod network;
+mod node;
+pub mod operators;
+mod wiring;
+
+pub use builder::Builder;
+pub use linear::{Linear, Padding, Window};
+pub use network::{Dim, Format, Graph, GraphId, Network, Value, ValueId};
+pub use node::{Attribute, Node, NodeId, OWN_DOMAIN, TFLITE_DOMAIN};
+pub use operators::{Kind, Operator};
+pub use wiring::Wiring;

@@ -1,0 +1,4 @@
+//! Lowering.
+
+pub mod half;
+pub mod tflite;

@@ -1,0 +1,105 @@
+//! Mapping and hashing files, and temporary files that do not outlive an interrupt.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+
+use crate::error::{InFile, Result};
+
+pub fn map(path: &Path) -> Result<Bytes> {
+    let file = File::open(path).in_file(path)?;
+    // SAFETY: quantline replaces files by rename and never changes one in place. That no other
+    // program truncates a file while it is read is the assumption of every mapping.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }.in_file(path)?))
+}
+
+/// The BLAKE3 hash of the files' contents, one after another.
+pub fn hash_files(paths: &[PathBuf]) -> Result<blake3::Hash> {
+    Ok(hash_chunks(&paths.iter().map(|path| map(path)).collect::<Result<Vec<_>>>()?))
+}
+
+pub fn hash_chunks(chunks: &[Bytes]) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    chunks.iter().for_each(|chunk| absorb(&mut hasher, chunk));
+    hasher.finalize()
+}
+
+pub(super) fn absorb(hasher: &mut blake3::Hasher, bytes: &[u8]) {
+    const WORTH_THREADS: usize = 1 << 20;
+    if bytes.len() < WORTH_THREADS { hasher.update(bytes) } else { hasher.update_rayon(bytes) };
+}
+
+pub fn size(chunks: &[Bytes]) -> u64 {
+    chunks.iter().map(|chunk| chunk.len() as u64).sum()
+}
+
+/// Every temporary file of this process. Whoever holds it holds off an interrupt.
+fn temporaries() -> MutexGuard<'static, BTreeSet<PathBuf>> {
+    static PATHS: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    PATHS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Removes every temporary file and ends the process, once any renames under way are complete.
+pub fn clean_up_and_exit(code: i32) -> ! {
+    let paths = temporaries();
+    for path in paths.iter() {
+        let _ = fs::remove_file(path);
+    }
+    std::process::exit(code)
+}
+
+/// A file that is removed when this is dropped or the process is interrupted.
+pub struct Temporary(PathBuf);
+
+impl Temporary {
+    const SUFFIX: &str = ".partial";
+
+    /// Writes the chunks to a new hidden file, with ordinary permissions, in the folder of `destination`.
+    pub fn beside(destination: &Path, chunks: &[Bytes]) -> io::Result<(Self, File)> {
+        let name = destination.file_name().unwrap_or_default().to_string_lossy();
+        let path = destination.with_file_name(format!(".{name}.{:016x}{}", fastrand::u64(..), Self::SUFFIX));
+        let (temporary, file) = Self::make(&path, || File::create_new(&path))?;
+        let mut writer = BufWriter::with_capacity(1 << 16, file);
+        chunks.iter().try_for_each(|chunk| writer.write_all(chunk))?;
+        Ok((temporary, writer.into_inner()?))
+    }
+
+    /// Takes charge of the file at `path` if `make` succeeds, with no gap for an interrupt.
+    pub fn make<T>(path: &Path, make: impl FnOnce() -> io::Result<T>) -> io::Result<(Self, T)> {
+        let mut paths = temporaries();
+        let made = make()?;
+        paths.insert(path.to_owned());
+        Ok((Self(path.to_owned()), made))
+    }
+
+    /// Removes the file now, and says whether that worked.
+    pub fn remove(&mut self) -> bool {
+        let (mut paths, path) = (temporaries(), std::mem::take(&mut self.0));
+        paths.remove(&path) && fs::remove_file(&path).is_ok()
+    }
+
+    /// The name that a file made by [`Self::beside`] was meant to get.
+    pub fn destination_name(file_name: &str) -> Option<&str> {
+        Some(file_name.strip_prefix('.')?.strip_suffix(Self::SUFFIX)?.rsplit_once('.')?.0)
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+/// Renames each file to its destination, in order. An interrupt comes before all of them or after all.
+pub fn rename_together(moves: &[(Temporary, PathBuf)]) -> Result<(), (&Path, io::Error)> {
+    let mut paths = temporaries();
+    for (temporary, destination) in moves {
+        fs::rename(&temporary.0, destination).map_err(|cause| (destination.as_path(), cause))?;
+        paths.remove(&temporary.0);
+    }
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! Tests that run the real binary on a project in a temporary folder.
+
+/// Compares text with `snapshots/NAME.snap`.
+macro_rules! assert_snapshot {
+    ($name:expr, $text:expr) => {
+        insta::with_settings!({
+            snapshot_path => concat!(env!("CARGO_MANIFEST_DIR"), "/snapshots"),
+            prepend_module_to_snapshot => false,
+            omit_expression => true,
+        }, { insta::assert_snapshot!($name, $text) })
+    };
+}
+
+mod project;
+
+mod examples;
+mod input;
+mod onnx;
+mod tflite;

@@ -28,7 +28,8 @@ impl NetworkFiles {
         let encoded = format::encode(network, "")?;
         let Some(side) = &encoded.side else { return Ok(Self { encoded, side_name: String::new() }) };
         let main_name = place::resolve(path)?.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let side_name = format!("{main_name}.{}{SIDE_EXTENSION}", &disk::hash_chunks(side).to_hex()[..SIDE_HASH_DIGITS]);
+        let side_name =
+            format!("{main_name}.{}{SIDE_EXTENSION}", &disk::hash_chunks(side).to_hex()[..SIDE_HASH_DIGITS]);
         drop(encoded);
         Ok(Self { encoded: format::encode(network, &side_name)?, side_name })
     }
@@ -45,7 +46,8 @@ impl NetworkFiles {
         }
         let main_name = main.file_name().unwrap_or_default().to_string_lossy();
         let is_input = |side: &PathBuf| inputs.iter().any(|input| Identity::of(input).ok() == Identity::of(side).ok());
-        let earlier = place::names_beside(&main).filter(|name| is_side_file(&main_name, name) && *name != self.side_name);
+        let earlier =
+            place::names_beside(&main).filter(|name| is_side_file(&main_name, name) && *name != self.side_name);
         transaction.remove_afterwards(earlier.map(|name| main.with_file_name(name)).filter(|side| !is_input(side)));
         transaction.stage(path, &self.encoded.main)
     }

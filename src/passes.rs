@@ -1,14 +1,63 @@
 //! Float rewrites that keep a network's outputs.
 
+mod affine;
+mod batch_norm;
+mod constants;
+mod conversions;
+mod dead;
+mod gemm;
+mod identities;
+mod opset;
+mod padding;
+mod patch;
+mod reshapes;
+mod sweep;
+mod transposes;
+
 use crate::error::Result;
-use crate::ir::Network;
+use crate::format;
+use crate::ir::{Format, Network};
 use crate::record::Rewrite;
 use crate::settings::Optimize;
+pub use opset::upgrade_opset;
+use sweep::{Rule, sweep};
 
-pub fn optimize(_network: &mut Network, _settings: &Optimize, _keep: &dyn Fn(&str) -> bool) -> Result<Vec<Rewrite>> {
-    todo!()
+/// One sweep does nearly everything. Later ones use the shapes that it revealed and the readers that it removed.
+const MOST_SWEEPS: usize = 4;
+
+/// Applies the rewrites that are switched on, and says which nodes each one removed or changed.
+///
+/// A tensor or node whose name `keep` accepts is not merged away.
+pub fn optimize(network: &mut Network, settings: &Optimize, keep: &dyn Fn(&str) -> bool) -> Result<Vec<Rewrite>> {
+    // The first rule that accepts a node wins.
+    let passes: [(&str, bool, &[Rule]); 8] = [
+        ("remove-dead-nodes", settings.remove_dead_nodes, &[dead::remove]),
+        ("remove-identities", settings.remove_identities, &[identities::remove]),
+        ("fold-constants", settings.fold_constants, &[constants::fold, constants::take_branch, gemm::simplify]),
+        ("merge-transposes", settings.merge_transposes, &[transposes::merge]),
+        ("merge-reshapes", settings.merge_reshapes, &[reshapes::merge]),
+        ("cancel-conversions", settings.cancel_conversions, &[conversions::cancel]),
+        ("fold-padding", settings.fold_padding, &[padding::fold]),
+        ("fold-batch-norm", settings.fold_batch_norm, &[affine::fold, batch_norm::split]),
+    ];
+    let rules = passes.map(|(_, on, rules)| if on { rules } else { &[] });
+    let mut rewrites = passes.map(|(pass, ..)| Rewrite { pass: pass.to_owned(), nodes: Vec::new() });
+    for _ in 0..MOST_SWEEPS {
+        let changes = sweep(network, &rules, keep);
+        if changes.is_empty() {
+            break;
+        }
+        for (pass, node) in changes {
+            rewrites[pass].nodes.push(node);
+        }
+        if network.format == Format::Onnx {
+            format::onnx::infer_types(network);
+        }
+    }
+    Ok(rewrites.into_iter().filter(|rewrite| !rewrite.nodes.is_empty()).collect())
 }
 
-pub fn upgrade_opset(_network: &mut Network, _at_least: i64) -> Result<Option<Rewrite>> {
-    todo!()
+/// Removes the Casts that change nothing or undo each other, and touches nothing else.
+pub fn remove_needless_casts(network: &mut Network) {
+    sweep(network, &[&[identities::remove_cast, conversions::cancel]], &|_| false);
 }

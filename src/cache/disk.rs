@@ -30,7 +30,11 @@ pub fn hash_chunks(chunks: &[Bytes]) -> blake3::Hash {
 
 pub(super) fn absorb(hasher: &mut blake3::Hasher, bytes: &[u8]) {
     const WORTH_THREADS: usize = 1 << 20;
-    if bytes.len() < WORTH_THREADS { hasher.update(bytes) } else { hasher.update_rayon(bytes) };
+    if bytes.len() < WORTH_THREADS {
+        hasher.update(bytes)
+    } else {
+        hasher.update_rayon(bytes)
+    };
 }
 
 pub fn size(chunks: &[Bytes]) -> u64 {

@@ -1,0 +1,155 @@
+//! Computes ONNX nodes that depend on constants alone, within a budget of size.
+
+use itertools::{EitherOrBoth, Itertools};
+
+use super::conversions::cast_type;
+use super::patch::{Patch, new_node};
+use super::reshapes::{count, is_reshape, position, result_shape};
+use super::sweep::Sweep;
+use super::transposes::permutation;
+use crate::exec;
+use crate::ir::{Attribute, Kind, Network, Node};
+use crate::tensor::{DType, Tensor};
+
+/// A result may have this many elements even if its inputs have fewer.
+const SMALL_RESULT: usize = 1 << 16;
+/// All constants together may double, and grow by this many elements more.
+const SLACK: usize = 1 << 24;
+
+pub fn fold(sweep: &Sweep, node: &Node) -> Option<Patch> {
+    node.domain.is_empty().then_some(())?;
+    let network = sweep.network();
+    if node.is("Identity") {
+        let source = node.input(0).filter(|&source| network[source].constant.is_some())?;
+        // Readers then share one constant, which is stored once.
+        if let Some(patch) = sweep.bypass(node, source) {
+            return Some(patch);
+        }
+        (!sweep.is_output(node.output(0)?)).then_some(())?;
+    }
+    let results = if node.kind() == Kind::Shape { vec![measure(sweep, node)?] } else { compute(sweep, node)? };
+    (results.len() >= node.outputs.len()).then_some(())?;
+    let mut patch = sweep.patch();
+    for (output, result) in node.outputs.iter().zip(results).filter_map(|(output, result)| Some(((*output)?, result))) {
+        network[output].dtype.is_none_or(|dtype| dtype == result.dtype()).then_some(())?;
+        if sweep.is_output(output) {
+            // Runtimes want a node behind each output of a graph.
+            let constant = patch.add_constant(format!("{}/constant", network[output].name), result);
+            patch.nodes.push(new_node("", "Identity", &[constant], output));
+        } else {
+            patch.constants.push((output, result));
+        }
+    }
+    Some(patch)
+}
+
+/// Replaces an If on a constant condition with the branch that it takes.
+pub fn take_branch(sweep: &Sweep, node: &Node) -> Option<Patch> {
+    (node.is("If") && !sweep.keeps_name(node)).then_some(())?;
+    let network = sweep.network();
+    let condition = network.constant_input(node, 0)?.to_i64().into_iter().exactly_one().ok()?;
+    let name = if condition == 0 { "else_branch" } else { "then_branch" };
+    let Attribute::Graph(branch) = node.attribute(name)? else { return None };
+    let branch = Some(&network[*branch]).filter(|branch| branch.outputs.len() == node.outputs.len())?;
+    let mut patch = sweep.patch();
+    patch.nodes.clone_from(&branch.nodes);
+    for (&result, &output) in branch.outputs.iter().zip(&node.outputs) {
+        patch.nodes.extend(output.map(|output| new_node("", "Identity", &[result], output)));
+    }
+    Some(patch)
+}
+
+/// The result of Shape or Size.
+fn measure(sweep: &Sweep, node: &Node) -> Option<Tensor> {
+    let shape = sweep.known_shape(node.input(0)?)?;
+    if node.is("Size") {
+        return Some(Tensor::scalar(i64::try_from(count(&shape)?).ok()?));
+    }
+    let bound = |name, default| node.int(name).map_or(default, |axis| position(axis, shape.len()).unwrap_or(0));
+    let sizes = shape.iter().take(bound("end", shape.len())).skip(bound("start", 0));
+    node.is("Shape").then(|| Tensor::vector(sizes.map(|&size| size as i64).collect()))
+}
+
+fn compute(sweep: &Sweep, node: &Node) -> Option<Vec<Tensor>> {
+    let network = sweep.network();
+    let is_readable = |tensor: &Tensor| tensor.dtype().bits().is_some_and(|bits| bits >= 8);
+    node.input_values().all(|input| network[input].constant.as_ref().is_some_and(is_readable)).then_some(())?;
+    let first = network.constant_input(node, 0)?;
+    if node.is("Identity") {
+        return Some(vec![first.clone()]);
+    }
+    if is_reshape(node) {
+        return Some(vec![first.reshaped(result_shape(network, node, first.shape())?)]);
+    }
+
+    let given: usize =
+        node.input_values().unique().filter_map(|v| network[v].constant.as_ref()).map(Tensor::count).sum();
+    let (at_start, now) = sweep.constant_elements();
+    let room = (2 * at_start + SLACK).saturating_sub(now);
+    (most_elements(network, node)? <= given.max(SMALL_RESULT).min(room)).then_some(())?;
+    match node.op.as_str() {
+        "Transpose" => Some(vec![first.permuted(&permutation(node, first.shape().len())?)]),
+        "Cast" => Some(vec![first.cast(cast_type(node)?).filter(is_readable)?]),
+        "CastLike" => Some(vec![first.cast(network.constant_input(node, 1)?.dtype())?]),
+        _ => {
+            let inputs: Vec<_> =
+                (0..node.inputs.len()).map(|slot| network.constant_input(node, slot).cloned()).collect();
+            // The executor has no arithmetic of these types, and would round differently.
+            let is_exact = |tensor: &Tensor| !matches!(tensor.dtype(), DType::F64 | DType::F16 | DType::BF16);
+            (inputs.iter().flatten().all(is_exact) && exec::can_execute(node)).then_some(())?;
+            exec::evaluate(network, node, &inputs).ok()
+        }
+    }
+}
+
+/// A bound on the elements of a node's results, found without computing them.
+///
+/// Only operators that have one are folded. That leaves out random and quantized operators and control flow.
+fn most_elements(network: &Network, node: &Node) -> Option<usize> {
+    let input = |slot| network.constant_input(node, slot);
+    let inputs = || (0..node.inputs.len()).filter_map(input);
+    let sizes = |slot| input(slot)?.to_i64().into_iter().map(|size| size.try_into().ok()).collect::<Option<Vec<_>>>();
+    let first = input(0)?;
+    match node.op.as_str() {
+        "Add" | "Sub" | "Mul" | "Div" | "Pow" | "Mod" | "Min" | "Max" | "Sum" | "Mean" | "PRelu" | "Where"
+        | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" | "And" | "Or" | "Xor" => {
+            count(&inputs().fold(Vec::new(), |shape, tensor| broadcast(&shape, tensor.shape())))
+        }
+        "Expand" => count(&broadcast(first.shape(), &sizes(1)?)),
+        "ConstantOfShape" => count(&sizes(0)?),
+        "Tile" => first.count().checked_mul(count(&sizes(1)?)?),
+        "Concat" => Some(inputs().map(Tensor::count).sum()),
+        "Gather" => {
+            let length = first.shape().get(position(node.int("axis").unwrap_or(0), first.shape().len())?)?;
+            first.count().checked_div(*length)?.checked_mul(input(1)?.count())
+        }
+        "GatherElements" => Some(input(1)?.count()),
+        "MatMul" => {
+            let depth = *first.shape().last()?;
+            first.count().checked_div(depth)?.checked_mul(input(1)?.count() / depth)
+        }
+        "Pad" => {
+            let added = input(1)?.to_i64().iter().try_fold(0usize, |sum, &pad| sum.checked_add(pad.max(0) as usize))?;
+            count(&first.shape().iter().map(|size| size.saturating_add(added)).collect::<Vec<_>>())
+        }
+        "Range" => {
+            let scalar = |slot| input(slot)?.cast(DType::F64)?.values::<f64>()?.first().copied();
+            Some(((scalar(1)? - scalar(0)?) / scalar(2)?).ceil()).filter(|steps| steps.is_finite()).map(|n| n as usize)
+        }
+        "NonZero" => first.count().checked_mul(first.shape().len()),
+        "Transpose" | "Cast" | "CastLike" | "Slice" | "Split" | "Trilu" | "CumSum" | "Not" | "Neg" | "Sqrt" | "Exp"
+        | "Log" | "Reciprocal" | "Floor" | "Ceil" | "Round" | "Sign" | "Sin" | "Cos" | "ScatterND"
+        | "ScatterElements" | "ArgMax" | "ArgMin" => Some(first.count()),
+        // Reducing an axis of no elements makes some.
+        op if op.starts_with("Reduce") => Some(first.count()).filter(|&count| count > 0),
+        _ => matches!(node.kind(), Kind::Function(_) | Kind::Clamp | Kind::Softmax).then(|| first.count()),
+    }
+}
+
+/// No axis of the broadcast of two shapes is longer than this.
+fn broadcast(a: &[usize], b: &[usize]) -> Vec<usize> {
+    let size = |sizes: EitherOrBoth<&usize>| *sizes.reduce(Ord::max);
+    let mut shape: Vec<_> = a.iter().rev().zip_longest(b.iter().rev()).map(size).collect();
+    shape.reverse();
+    shape
+}

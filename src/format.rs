@@ -1,6 +1,7 @@
 //! Network files: bytes to the IR and back, with no policy.
 
 pub mod onnx;
+pub mod tflite;
 
 use std::path::{Path, PathBuf};
 

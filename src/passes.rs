@@ -19,6 +19,7 @@ use crate::format;
 use crate::ir::{Format, Network};
 use crate::record::Rewrite;
 use crate::settings::Optimize;
+pub use conversions::cast_type;
 pub use opset::upgrade_opset;
 use sweep::{Rule, sweep};
 

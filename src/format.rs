@@ -1,5 +1,6 @@
 //! Network files: bytes to the IR and back, with no policy.
 
+mod file;
 pub mod onnx;
 pub mod tflite;
 
@@ -7,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use crate::error::Result;
-use crate::ir::Network;
+use crate::error::{Error, Result};
+use crate::ir::{Format, Network};
 
 /// A network's files as chunks to write in order. Weights are shared, not copied.
 pub struct Encoded {
@@ -16,14 +17,29 @@ pub struct Encoded {
     pub side: Option<Vec<Bytes>>,
 }
 
+/// Reads and validates a network. Its constants share the bytes of the mapped file.
 pub fn load(path: &Path) -> Result<Network> {
     Ok(load_with_files(path)?.0)
 }
 
-pub fn load_with_files(_path: &Path) -> Result<(Network, Vec<PathBuf>)> {
-    todo!()
+/// As [`load`], with every file that was read, the network's own first.
+pub fn load_with_files(path: &Path) -> Result<(Network, Vec<PathBuf>)> {
+    let in_file = |error: Error| error.within(path.display());
+    let bytes = file::map(path).map_err(in_file)?;
+    let named_tflite = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tflite"));
+    let decoded = if tflite::is_tflite(&bytes) || named_tflite {
+        tflite::decode(bytes.clone()).map(|network| (network, Vec::new()))
+    } else {
+        onnx::decode_file(bytes.clone(), path)
+    };
+    let (network, side_files) = decoded.map_err(|error| in_file(file::mistaken_for(&bytes).unwrap_or(error)))?;
+    Ok((network, [vec![path.to_owned()], side_files].concat()))
 }
 
+/// Encodes a network in its own format. Only one that is too large for a single file gets a side file.
 pub fn encode(network: &Network, side_file_name: &str) -> Result<Encoded> {
-    onnx::encode(network, side_file_name)
+    match network.format {
+        Format::Onnx => onnx::encode(network, side_file_name),
+        Format::Tflite => tflite::encode(network),
+    }
 }

@@ -1,0 +1,47 @@
+//! Maps files, and recognizes those that people take for a network.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use bytes::Bytes;
+use memmap2::Mmap;
+
+use crate::error::{Error, Result, bail};
+
+pub(super) fn map(path: &Path) -> Result<Bytes> {
+    // Asked before opening, which would wait for ever on a named pipe.
+    if !fs::metadata(path).map_err(Error::new)?.is_file() {
+        bail!("this is a folder or a device, not a file");
+    }
+    let file = File::open(path).map_err(Error::new)?;
+    // SAFETY: the map is read-only, and our own exports replace files by renaming. As with any
+    // mapping, another program must not rewrite the file in place while we run.
+    let map = unsafe { Mmap::map(&file) }.map_err(Error::new)?;
+    Ok(Bytes::from_owner(map))
+}
+
+/// Says so if the bytes stand in for a file that Git LFS has not fetched.
+pub(super) fn lfs_pointer(bytes: &[u8]) -> Option<Error> {
+    bytes.starts_with(b"version https://git-lfs").then(|| {
+        Error::new("this is a Git LFS pointer, not the file that it stands for").with_help("run `git lfs pull`")
+    })
+}
+
+/// What a file that failed to load really is, if its first bytes tell.
+pub(super) fn mistaken_for(bytes: &[u8]) -> Option<Error> {
+    const EXPORT: &str = "export the network to ONNX or TFLite first, for example with `torch.onnx.export`";
+    const FETCH: &str = "download or export the network again";
+    let (what, help) = match bytes {
+        [] => ("an empty file", FETCH),
+        [b'P', b'K', 3, 4, ..] => ("a zip archive, such as a PyTorch or Keras checkpoint", EXPORT),
+        [0x80, 2..=5, ..] => ("a Python pickle, such as a PyTorch checkpoint", EXPORT),
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => ("a safetensors file of weights", EXPORT),
+        [0x89, b'H', b'D', b'F', ..] => ("an HDF5 file, such as a Keras checkpoint", EXPORT),
+        [b'G', b'G', b'U', b'F', ..] => ("a GGUF file", EXPORT),
+        [_, _, _, _, b'O', b'R', b'T', b'M', ..] => ("ONNX Runtime's own format", "use the `.onnx` file behind it"),
+        [0x1f, 0x8b, ..] => ("a gzip archive", "unpack it first"),
+        _ if bytes.trim_ascii_start().starts_with(b"<") => ("a web page", FETCH),
+        _ => return lfs_pointer(bytes),
+    };
+    Some(Error::new(format!("this is {what}, not an ONNX or TFLite network")).with_help(help))
+}

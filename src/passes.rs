@@ -13,6 +13,10 @@ mod patch;
 mod reshapes;
 mod sweep;
 mod transposes;
+#[cfg(test)]
+pub mod sketch;
+#[cfg(test)]
+mod tests;
 
 use crate::error::Result;
 use crate::format;

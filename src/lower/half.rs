@@ -1,5 +1,8 @@
 //! Rewrites an ONNX network to compute in float16, with Casts where the precision changes.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::mem;
 

@@ -2,6 +2,8 @@
 
 mod resize;
 mod steps;
+#[cfg(test)]
+mod tests;
 
 use std::mem;
 

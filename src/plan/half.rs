@@ -1,6 +1,8 @@
 //! Finds the nodes that half precision would break, each with its reason.
 
 mod magnitudes;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,0 +1,192 @@
+//! Samples from NumPy arrays: which array feeds which input, and how it is cut into samples.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::entry::{Entry, Input, agrees, first_fit};
+use super::npy::{Array, ArrayFile};
+use super::source::{Column, Source};
+use super::store::Spool;
+use super::{Reader, files, in_parallel, labels};
+use crate::error::{Error, Result, bail, nearest};
+use crate::sample::Sample;
+use crate::tensor::Tensor;
+
+pub struct Arrays {
+    parts: Vec<Part>,
+    /// For each part, how many samples it and those before it have.
+    ends: Vec<usize>,
+    label_file: Option<PathBuf>,
+}
+
+/// The samples of one file.
+struct Part {
+    path: PathBuf,
+    entry: Entry,
+    /// One for each input of the entry.
+    arrays: Vec<(Array, Cut)>,
+    labels: Option<Array>,
+    count: usize,
+}
+
+/// What sample `i` takes of an array.
+#[derive(Clone, Copy, PartialEq)]
+enum Cut {
+    /// `array[i:i+1]`
+    Slice,
+    /// `array[i]`
+    Index,
+    /// `array`, which is the only sample.
+    Whole,
+    /// `array[None]`, which is the only sample.
+    Unbatched,
+    /// The array's one number, for every sample.
+    Shared,
+}
+
+impl Arrays {
+    pub fn open(pattern: &Path, source: &Source, table: &str, entries: &[Entry]) -> Result<Self> {
+        let label_file = source.label_file().map(Path::to_owned);
+        let mut paths = files::find(pattern, &["npy", "npz"])?;
+        paths.retain(|path| Some(path) != label_file.as_ref());
+        if label_file.is_some() && paths.len() > 1 {
+            return Err(Error::new(format!("one file of labels cannot serve {} files of samples", paths.len()))
+                .with_help("save each file's labels with its samples in a .npz file, and name that array")
+                .at_key(format!("{table}.labels")));
+        }
+        let spool = Arc::default();
+        let parts = in_parallel(paths.len(), |index| Part::open(&paths[index], source, table, entries, &spool))?;
+        let running_total = |total: &mut usize, part: &Part| {
+            *total = total.saturating_add(part.count);
+            Some(*total)
+        };
+        Ok(Self { ends: parts.iter().scan(0, running_total).collect(), parts, label_file })
+    }
+}
+
+impl Reader for Arrays {
+    fn files(&self) -> Vec<PathBuf> {
+        self.parts.iter().map(|part| &part.path).chain(&self.label_file).cloned().collect()
+    }
+
+    fn count(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn read(&self, row: usize) -> Result<Sample> {
+        let index = self.ends.partition_point(|&end| end <= row);
+        let part = &self.parts[index];
+        let row = row - (self.ends[index] - part.count);
+        let name = format!("{}, sample {row}", part.path.display());
+        let (tensors, label) = part.read(row).map_err(|error| error.within(&name))?;
+        part.entry.sample(name, tensors, label)
+    }
+}
+
+impl Part {
+    fn open(path: &Path, source: &Source, table: &str, entries: &[Entry], spool: &Arc<Spool>) -> Result<Self> {
+        let mut file = ArrayFile::open(path)?;
+        let blame_labels = |error: Error| error.at_key(format!("{table}.labels"));
+        let (label_index, labels) = match (source.label_file(), &source.labels) {
+            (Some(own), _) => (None, Some(ArrayFile::open(own).and_then(|mut own| own.array(0, spool)))),
+            (None, Some(Column::Name(name))) => {
+                let index = find(&file, name).map_err(blame_labels)?;
+                (Some(index), Some(file.array(index, spool)))
+            }
+            _ => (None, None),
+        };
+        let labels = labels.transpose().map_err(blame_labels)?;
+        let (entry, indices) = first_fit(entries, |entry| pair_up(&file, label_index, source, table, entry))?;
+        let mut arrays = Vec::new();
+        for (input, &index) in entry.inputs.iter().zip(&indices) {
+            let array = file.array(index, spool)?;
+            let cut = Cut::choose(input, array.shape(), labels.is_some()).map_err(|e| e.within(file.title(index)))?;
+            arrays.push((array, cut));
+        }
+        let counts = arrays.iter().zip(&indices).filter_map(|((array, cut), &index)| Some((cut.count(array)?, index)));
+        let counts = counts.collect_vec();
+        if let Some(((a, first), (b, second))) = counts.iter().tuple_windows().find(|(a, b)| a.0 != b.0) {
+            bail!("{} has {a} samples, but `{}` has {b}", file.title(*first), file.names[*second]);
+        }
+        let count = counts.first().map_or(1, |&(count, _)| count);
+        if let Some(shape) = labels.as_ref().map(Array::shape)
+            && (shape.first().unwrap_or(&1) != &count || shape.iter().skip(1).any(|&size| size != 1))
+        {
+            let message = format!("{} has {count} samples, but the labels are {shape:?}", path.display());
+            return Err(blame_labels(Error::new(message).with_help("give one class index for each sample")));
+        }
+        Ok(Self { path: path.to_owned(), entry: entry.clone(), arrays, labels, count })
+    }
+
+    fn read(&self, row: usize) -> Result<(Vec<Tensor>, Option<i64>)> {
+        let tensors = self.arrays.iter().map(|(array, cut)| cut.take(array, row)).try_collect()?;
+        let label = |array: &Array| labels::parse(&array.rows(row..row + 1)?.to_f32()[0].to_string());
+        Ok((tensors, self.labels.as_ref().map(label).transpose()?))
+    }
+}
+
+fn find(file: &ArrayFile, name: &str) -> Result<usize> {
+    file.names.iter().position(|known| known == name).ok_or_else(|| {
+        let help = match &file.names[..] {
+            [only] if only.is_empty() => "a .npy file holds one array without a name; `numpy.savez` names them".into(),
+            names => format!("its arrays include {}", nearest(name, names.iter().map(String::as_str), 6)),
+        };
+        Error::new(format!("{} has no array `{name}`", file.path.display())).with_help(help)
+    })
+}
+
+/// For each input, the array that feeds it.
+fn pair_up(file: &ArrayFile, labels: Option<usize>, source: &Source, table: &str, entry: &Entry) -> Result<Vec<usize>> {
+    let key = format!("{table}.inputs");
+    let candidates = (0..file.names.len()).filter(|&index| Some(index) != labels).collect_vec();
+    let array_for = |(input, renamed): (&Input, Option<&String>)| match (renamed, &candidates[..]) {
+        (_, &[lone]) if entry.inputs.len() == 1 && (renamed.is_none() || file.names[lone].is_empty()) => Ok(lone),
+        (Some(name), _) => find(file, name).map_err(|error| error.at_key(&key)),
+        (None, _) => find(file, &input.short_name).or_else(|_| find(file, &input.name)).map_err(|error| {
+            let names = candidates.iter().map(|&index| file.names[index].as_str()).filter(|name| !name.is_empty());
+            let Some(first) = names.clone().next() else { return error };
+            let known = nearest(&input.name, names, 6);
+            error.with_help(format!("say which of {known} feeds it: `inputs = {{ {:?} = {first:?} }}`", input.name))
+        }),
+    };
+    entry.inputs.iter().zip(entry.by_input(source.inputs.as_ref(), &key)?).map(array_for).collect()
+}
+
+impl Cut {
+    fn choose(input: &Input, shape: &[usize], is_labelled: bool) -> Result<Self> {
+        let Some((&first, rest)) = shape.split_first() else { return Ok(Self::Shared) };
+        let Some(dims) = &input.shape else { return Ok(Self::Slice) };
+        let (cut, sample) = if shape.len() == dims.len() + 1 {
+            (Self::Index, rest.to_vec())
+        } else if shape.len() + 1 == dims.len() && agrees(&dims[1..], shape) {
+            (Self::Unbatched, [&[1], shape].concat())
+        } else if first > 1 && input.size(0) == Some(first) && !is_labelled {
+            // The first axis may be no batch at all, so its rows must stay in order.
+            (Self::Whole, shape.to_vec())
+        } else {
+            (Self::Slice, [&[1], rest].concat())
+        };
+        if input.fits_as_row(&sample) { Ok(cut) } else { Err(input.misfit(&sample)) }
+    }
+
+    fn count(self, array: &Array) -> Option<usize> {
+        match self {
+            Self::Slice | Self::Index => Some(array.shape()[0]),
+            Self::Whole | Self::Unbatched => Some(1),
+            Self::Shared => None,
+        }
+    }
+
+    fn take(self, array: &Array, row: usize) -> Result<Tensor> {
+        let shape = array.shape();
+        Ok(match self {
+            Self::Slice => array.rows(row..row + 1)?,
+            Self::Index => array.rows(row..row + 1)?.reshaped(&shape[1..]),
+            Self::Whole => array.rows(0..shape[0])?,
+            Self::Unbatched => array.rows(0..shape[0])?.reshaped([&[1], shape].concat()),
+            Self::Shared => array.rows(0..1)?.reshaped([]),
+        })
+    }
+}

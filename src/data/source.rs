@@ -1,0 +1,226 @@
+//! One `[[calibration]]` or `[[evaluation]]` table, and the checks that need no file.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::files::has_extension;
+use crate::error::{Error, Result};
+
+/// Samples of one kind: `images`, `arrays`, `text` or `manifest`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Source {
+    /// A folder or a glob of JPEG, PNG, BMP or WebP files.
+    pub images: Option<PathBuf>,
+    /// The length of the shorter side after scaling, or `[height, width]`.
+    pub resize: Option<Size>,
+    /// The filter for scaling. The default is `bilinear`.
+    pub interpolation: Option<Interpolation>,
+    /// The centre to keep after scaling: a square's side, or `[height, width]`.
+    pub crop: Option<Size>,
+    /// What pixels of 0 to 255 are divided by. The default is 255, or 1 for an integer input.
+    pub divide: Option<f32>,
+    /// Subtracted after `divide`: one number, or one per channel.
+    pub mean: Option<Numbers>,
+    /// The divisor after `mean`: one number, or one per channel.
+    pub std: Option<Numbers>,
+    /// The order of colours in the input, and in `mean` and `std`. The default is `rgb`.
+    pub channel_order: Option<ChannelOrder>,
+    /// Where the input has its channels. The default follows the input's shape.
+    pub layout: Option<Layout>,
+    /// A `.npy` or `.npz` file, or a folder or glob of them. The first axis counts samples.
+    pub arrays: Option<PathBuf>,
+    /// For each input whose name differs, the array or the tokenizer output that feeds it.
+    pub inputs: Option<BTreeMap<String, String>>,
+    /// A `.txt`, `.csv`, `.tsv` or `.jsonl` file, or a folder or glob of them.
+    pub text: Option<PathBuf>,
+    /// The column that holds the text: its name or, without a header, its position from 0.
+    pub column: Option<Column>,
+    /// The column that holds the second text of a pair.
+    pub pair_column: Option<Column>,
+    /// A Hugging Face `tokenizer.json`.
+    pub tokenizer: Option<PathBuf>,
+    /// Tokens per sample, reached by truncating and padding. Without it each sample keeps its length.
+    #[schemars(range(min = 1, max = 1_048_576))]
+    pub length: Option<usize>,
+    /// ArmnnQuantizer's CSV, with rows of pass id, input binding id and tensor file.
+    pub manifest: Option<PathBuf>,
+    /// Constant values for the inputs that images or text do not feed.
+    pub fill: Option<BTreeMap<String, Numbers>>,
+    /// The TFLite signature to feed. The default is the first whose inputs the samples fit.
+    pub signature: Option<String>,
+    /// For evaluation: a CSV of `file,label` rows for images, an array's name or a `.npy` file for
+    /// arrays, a column for text.
+    pub labels: Option<Column>,
+}
+
+/// A size in pixels.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Size {
+    Side(#[schemars(range(min = 1, max = 16384))] u32),
+    HeightWidth(#[schemars(inner(range(min = 1, max = 16384)))] [u32; 2]),
+}
+
+/// One number for all places, or one for each.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Numbers {
+    All(f32),
+    Each(Vec<f32>),
+}
+
+/// A name, or a position from 0.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Column {
+    Position(usize),
+    Name(String),
+}
+
+/// A filter for scaling, as Pillow defines it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Interpolation {
+    Nearest,
+    #[default]
+    Bilinear,
+    Bicubic,
+    Lanczos,
+    Box,
+}
+
+/// The order of colour channels.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ChannelOrder {
+    #[default]
+    Rgb,
+    Bgr,
+}
+
+/// Channels first or channels last.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Layout {
+    Nchw,
+    Nhwc,
+}
+
+/// What a source reads. It displays as the key that names the files.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SourceKind {
+    Images,
+    Arrays,
+    Text,
+    Manifest,
+}
+
+impl fmt::Display for SourceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Size {
+    pub fn height_width(self) -> [u32; 2] {
+        match self {
+            Self::Side(side) => [side; 2],
+            Self::HeightWidth(both) => both,
+        }
+    }
+}
+
+impl Numbers {
+    pub fn as_slice(&self) -> &[f32] {
+        match self {
+            Self::All(number) => std::slice::from_ref(number),
+            Self::Each(numbers) => numbers,
+        }
+    }
+}
+
+impl Source {
+    /// The source's kind and files, if its keys go together. Errors blame keys under `table`.
+    pub fn check(&self, table: &str) -> Result<(SourceKind, &Path)> {
+        use SourceKind::{Arrays, Images, Manifest, Text};
+        let fault = |key: &str, message: String, help: &str| {
+            Err(Error::new(message).with_help(help).at_key(format!("{table}.{key}")))
+        };
+        let kinds = [(Images, &self.images), (Arrays, &self.arrays), (Text, &self.text), (Manifest, &self.manifest)];
+        let mut named = kinds.into_iter().filter_map(|(kind, path)| Some((kind, path.as_deref()?)));
+        let Some((kind, path)) = named.next() else {
+            let help = "add one of `images`, `arrays`, `text` and `manifest`, such as `images = \"photos/*.jpg\"`";
+            return Err(Error::new("this table names no samples").with_help(help).at_key(table));
+        };
+        if let Some((second, _)) = named.next() {
+            let message = format!("one table names both `{kind}` and `{second}`");
+            return fault(&second.to_string(), message, "give each kind of samples a table of its own");
+        }
+        let keys: [(&str, bool, &[SourceKind]); _] = [
+            ("resize", self.resize.is_some(), &[Images]),
+            ("interpolation", self.interpolation.is_some(), &[Images]),
+            ("crop", self.crop.is_some(), &[Images]),
+            ("divide", self.divide.is_some(), &[Images]),
+            ("mean", self.mean.is_some(), &[Images]),
+            ("std", self.std.is_some(), &[Images]),
+            ("channel-order", self.channel_order.is_some(), &[Images]),
+            ("layout", self.layout.is_some(), &[Images]),
+            ("inputs", self.inputs.is_some(), &[Arrays, Text]),
+            ("column", self.column.is_some(), &[Text]),
+            ("pair-column", self.pair_column.is_some(), &[Text]),
+            ("tokenizer", self.tokenizer.is_some(), &[Text]),
+            ("length", self.length.is_some(), &[Text]),
+            ("fill", self.fill.is_some(), &[Images, Text]),
+            ("labels", self.labels.is_some(), &[Images, Arrays, Text]),
+        ];
+        if let Some((key, _, kinds)) = keys.iter().find(|(_, given, kinds)| *given && !kinds.contains(&kind)) {
+            let help = format!("remove it; it goes with `{}`", itertools::join(*kinds, "` or `"));
+            return fault(key, format!("`{key}` does not apply to `{kind}`"), &help);
+        }
+        if kind == Text && self.tokenizer.is_none() {
+            return fault("text", "text needs a tokenizer".into(), "add `tokenizer = \"tokenizer.json\"`");
+        }
+        if kind != Text && matches!(self.labels, Some(Column::Position(_))) {
+            let help = "name a CSV file for images, or an array for arrays";
+            return fault("labels", format!("the labels of `{kind}` are not in a numbered column"), help);
+        }
+        let numbers = [
+            ("divide", self.divide.as_slice(), true),
+            ("mean", self.mean.as_ref().map_or(&[][..], Numbers::as_slice), false),
+            ("std", self.std.as_ref().map_or(&[][..], Numbers::as_slice), true),
+        ];
+        for (key, numbers, is_divisor) in numbers {
+            if let Some(bad) = numbers.iter().find(|&&number| !number.is_finite() || is_divisor && number == 0.0) {
+                let help = if is_divisor { "write 1 to leave pixels as they are" } else { "write a finite number" };
+                return fault(key, format!("`{key}` cannot be {bad}"), help);
+            }
+        }
+        Ok((kind, path))
+    }
+
+    /// The labels' own file, where `labels` names one.
+    pub fn label_file(&self) -> Option<&Path> {
+        let Some(Column::Name(name)) = &self.labels else { return None };
+        let path = Path::new(name);
+        (self.images.is_some() || self.arrays.is_some() && has_extension(path, &["npy"])).then_some(path)
+    }
+
+    /// Replaces each path by what `resolve` makes of its key and itself.
+    pub fn resolve_paths(&mut self, resolve: impl Fn(&str, &Path) -> PathBuf) {
+        if let Some(file) = self.label_file() {
+            self.labels = Some(Column::Name(resolve("labels", file).to_string_lossy().into_owned()));
+        }
+        let Self { images, arrays, text, tokenizer, manifest, .. } = self;
+        let paths =
+            [("images", images), ("arrays", arrays), ("text", text), ("tokenizer", tokenizer), ("manifest", manifest)];
+        for (key, path) in paths {
+            *path = path.as_deref().map(|written| resolve(key, written));
+        }
+    }
+}

@@ -197,24 +197,17 @@ impl<'a> Conversion<'a> {
     }
 }
 
-/// Updates the operators whose output type is an attribute.
+/// Updates an output type that is an attribute. Other operators with one, such as the random ones, have no half form.
 fn name_half_type(node: &mut Node) {
-    let name = match node.op.as_str() {
-        "Cast" => "to",
-        "RandomNormal" | "RandomNormalLike" | "RandomUniform" | "RandomUniformLike" | "Bernoulli" | "EyeLike" => {
-            "dtype"
-        }
-        "BlackmanWindow" | "HammingWindow" | "HannWindow" | "MelWeightMatrix" => "output_datatype",
-        "ConstantOfShape" => {
-            let fill = match node.attribute("value") {
-                Some(Attribute::Tensor(fill)) => to_half(fill),
-                _ => Tensor::vector(vec![f16::ZERO]),
-            };
-            return node.set_attribute("value", Attribute::Tensor(fill));
-        }
-        _ => return,
-    };
-    node.set_attribute(name, Attribute::Int(dtype_code(DType::F16)));
+    if node.is("Cast") {
+        node.set_attribute("to", Attribute::Int(dtype_code(DType::F16)));
+    } else if node.is("ConstantOfShape") {
+        let fill = match node.attribute("value") {
+            Some(Attribute::Tensor(fill)) => to_half(fill),
+            _ => Tensor::vector(vec![f16::ZERO]),
+        };
+        node.set_attribute("value", Attribute::Tensor(fill));
+    }
 }
 
 /// Rounds a float32 tensor, ties to even. Finite numbers stay finite, because `0 * -inf` in a mask would be NaN.

@@ -5,7 +5,7 @@
 use super::batch_norm::scale_and_shift;
 use super::patch::Patch;
 use super::sweep::Sweep;
-use crate::ir::{Kind, Linear, Network, Node, ValueId};
+use crate::ir::{Kind, Linear, Network, Node, TFLITE_DOMAIN, ValueId};
 use crate::tensor::{ChannelAxis, DType, Tensor};
 
 /// Scaling copies weights out of their mapped file. A mere Mul is not worth that in a network of more elements.
@@ -126,13 +126,13 @@ impl<'a> Layer<'a> {
 }
 
 fn is_division(node: &Node) -> bool {
-    node.op.eq_ignore_ascii_case("div")
+    node.is("Div") || node.domain == TFLITE_DOMAIN && node.op == "DIV"
 }
 
 /// For arithmetic on an activation and a float32 constant: the activation, and the slot of the constant.
 fn constant_operand(network: &Network, node: &Node) -> Option<(ValueId, usize)> {
-    let is_arithmetic = ["add", "sub", "mul", "div"].iter().any(|op| node.op.eq_ignore_ascii_case(op));
-    (is_arithmetic && node.operator().is_some() && node.inputs.len() == 2).then_some(())?;
+    let is_arithmetic = matches!(node.kind(), Kind::Add | Kind::Sub | Kind::Mul) || is_division(node);
+    (is_arithmetic && node.inputs.len() == 2).then_some(())?;
     let is_constant = |&slot: &usize| network.constant_input(node, slot).is_some_and(|c| c.dtype() == DType::F32);
     let slot = [1, 0].into_iter().find(is_constant)?;
     Some((node.input(1 - slot)?, slot))

@@ -223,8 +223,7 @@ impl Sweep<'_> {
         for (value, tensor) in patch.constants {
             self.drop_constant(value);
             self.constant_elements += tensor.count();
-            let Value { name, extra, .. } = mem::take(&mut self.network[value]);
-            self.network[value] = Value { extra, ..Value::constant(name, tensor) };
+            self.network[value] = Value::constant(mem::take(&mut self.network[value].name), tensor);
         }
         for new in &mut patch.nodes {
             if new.id == NEW_NODE {

@@ -84,13 +84,14 @@ fn a_body_has_the_precision_of_its_node_at_its_borders() {
 }
 
 #[test]
-fn attributes_name_the_new_type() {
-    let text =
-        "input s 1 int64; a = ConstantOfShape s; b = RandomNormal shape=[2]; c = Cast s to=1; y = Sum a b c; return y";
+fn attributes_name_the_type_that_is_written() {
+    let text = "input s 1 int64; a = ConstantOfShape s; b = RandomNormal shape=[2]; c = Cast s to=1; y = Sum a b c;
+        return y";
     let network = converted(text, &[], false);
+    assert_eq!(typed(&network), "ConstantOfShape(.>h) RandomNormal(>f) Cast(f>h) Cast(.>h) Sum(hhh>h)");
     let nodes = &network.main().nodes;
     assert_eq!(nodes[0].attribute("value"), Some(&Attribute::Tensor(Tensor::vector(vec![f16::ZERO]))));
-    assert_eq!((nodes[1].int("dtype"), nodes[2].int("to")), (Some(10), Some(10)));
+    assert_eq!(nodes[3].int("to"), Some(10));
 }
 
 #[test]

@@ -30,6 +30,7 @@ pub fn fold(sweep: &Sweep, node: &Node) -> Option<Patch> {
     let is_batch_norm = node.kind() == Kind::BatchNorm;
     let input = if is_batch_norm { node.input(0)? } else { constant_operand(network, node)?.0 };
     let layer = Layer::ending_in(sweep, input)?;
+    (!has_fused_activation(layer.node)).then_some(())?;
     let Affine { scale, shift } = layer.affine(network, node)?;
     let (mut weighted, mut patch) = (layer.node.clone(), sweep.patch());
     if sweep.keeps_name(node) {
@@ -125,6 +126,11 @@ impl<'a> Layer<'a> {
     }
 }
 
+/// TFLite's reader makes nodes of the usual activations, but leaves the rare ones and those of unknown operators.
+fn has_fused_activation(node: &Node) -> bool {
+    node.int("fused_activation").is_some_and(|code| code != 0)
+}
+
 fn is_division(node: &Node) -> bool {
     node.is("Div") || node.domain == TFLITE_DOMAIN && node.op == "DIV"
 }
@@ -132,7 +138,7 @@ fn is_division(node: &Node) -> bool {
 /// For arithmetic on an activation and a float32 constant: the activation, and the slot of the constant.
 fn constant_operand(network: &Network, node: &Node) -> Option<(ValueId, usize)> {
     let is_arithmetic = matches!(node.kind(), Kind::Add | Kind::Sub | Kind::Mul) || is_division(node);
-    (is_arithmetic && node.inputs.len() == 2).then_some(())?;
+    (is_arithmetic && node.inputs.len() == 2 && !has_fused_activation(node)).then_some(())?;
     let is_constant = |&slot: &usize| network.constant_input(node, slot).is_some_and(|c| c.dtype() == DType::F32);
     let slot = [1, 0].into_iter().find(is_constant)?;
     Some((node.input(1 - slot)?, slot))

@@ -2,8 +2,9 @@
 
 use super::optimize;
 use super::sketch::{assert_close, operators, run, sketch};
-use crate::ir::Network;
+use crate::ir::{Format, Network, Node, TFLITE_DOMAIN};
 use crate::settings::Optimize;
+use crate::tensor::DType;
 
 const IMAGE: &str = "input x 1,4,5,5; w = random 4,4,3,3; b = random 4";
 const NORM: &str = "g = random 4; o = random 4; m = random 4; v = random 4";
@@ -180,6 +181,29 @@ fn scales_and_shifts() {
 }
 
 #[test]
+fn scales_and_shifts_fold_in_tflite() {
+    let depthwise = |activation| {
+        let mut network = build(&format!(
+            "input x 1,3,3,4; w = random 1,2,2,4; p = random 4; q = random 1,1,1,4;
+             c = DEPTHWISE_CONV_2D x w fused_activation={activation}; d = MUL c p; e = DIV d q; y = SUB e p; return y"
+        ));
+        network.format = Format::Tflite;
+        network.values.iter_mut().for_each(|value| value.dtype = Some(DType::F32));
+        network.graphs[0].nodes.iter_mut().for_each(|node| node.domain = TFLITE_DOMAIN.to_owned());
+        for output in network.main().nodes.iter().flat_map(Node::output_values).collect::<Vec<_>>() {
+            network[output].shape = network[network.main().inputs[0]].shape.clone();
+        }
+        network
+    };
+    let mut network = depthwise(0);
+    optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+    assert_eq!(operators(&network), "DEPTHWISE_CONV_2D");
+    assert_close(&run(&network), &run(&depthwise(0)), "depthwise");
+    let tanh = 4;
+    assert_eq!(optimize(&mut depthwise(tanh), &Optimize::default(), &|_| false).unwrap(), []);
+}
+
+#[test]
 fn padding() {
     let fires = [
         ("IMAGE; p = ints 0,0,1,2,0,0,3,0; a = Pad x p; y = Conv a w pads=[1,0,0,1] strides=[2,2]; return y", "Conv"),
@@ -249,7 +273,7 @@ fn names_in_overrides_survive() {
             node.name = name.to_owned();
         }
         optimize(&mut network, &Optimize::default(), &|name| kept.contains(&name)).unwrap();
-        let line = |node: &crate::ir::Node| format!("{}>{}", node.name, network[node.output(0).unwrap()].name);
+        let line = |node: &Node| format!("{}>{}", node.name, network[node.output(0).unwrap()].name);
         network.nodes().map(line).collect::<Vec<_>>()
     };
     assert_eq!(optimized(&[]), ["conv>n", ">y"]);

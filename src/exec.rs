@@ -1,15 +1,38 @@
 //! Runs float networks and shows their activations to an observer.
 
-use std::borrow::Cow;
+mod array;
+mod buffer;
+mod call;
+mod chain;
+mod control;
+mod foreign;
+mod kernels;
+mod machine;
+mod ops;
+mod schedule;
+#[cfg(test)]
+mod tests;
 
-use crate::error::Result;
-use crate::ir::{Network, Node, NodeId, ValueId};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+
+use crate::error::{Error, Result, bail};
+use crate::format;
+use crate::ir::{Format, GraphId, Network, Node, NodeId, Value, ValueId};
 use crate::sample::Sample;
-use crate::tensor::{ChannelAxis, Tensor, View};
+use crate::tensor::{ChannelAxis, DType, Tensor, View};
+use array::Item;
+pub use kernels::limit_to_avx2;
+use machine::{Machine, Values};
+use ops::{Layer, Op};
+use schedule::Schedule;
 
 /// Receives float activations while they are in cache.
 pub trait Observer {
     fn wants(&self, value: ValueId) -> bool;
+
+    /// Shows a wanted value whole, or in parts of rising offset that depend on its shape alone.
+    /// A loop's body shows its values on every iteration.
     fn observe(&mut self, value: ValueId, part: View<'_>);
 }
 
@@ -17,55 +40,152 @@ impl Observer for () {
     fn wants(&self, _: ValueId) -> bool {
         false
     }
+
     fn observe(&mut self, _: ValueId, _: View<'_>) {}
 }
 
-/// A network, ready to run.
-pub struct Program;
+/// A network, ready to run. One run uses one thread; many threads can share a program.
+pub struct Program {
+    schedules: BTreeMap<GraphId, Schedule>,
+    constants: HashMap<ValueId, Item>,
+    /// The declared type of every value.
+    dtypes: Vec<Option<DType>>,
+    opsets: BTreeMap<String, i64>,
+    /// The graph and step of each node.
+    places: HashMap<NodeId, (GraphId, usize)>,
+    /// The linear nodes that pack each constant.
+    packers: HashMap<ValueId, Vec<NodeId>>,
+}
 
-/// A sample part of the way through a program.
-pub struct State;
+/// A sample part of the way through a program. It holds only the values that later steps read.
+#[derive(Clone)]
+pub struct State {
+    graph: GraphId,
+    next_step: usize,
+    values: Values,
+}
 
 impl Program {
-    pub fn new(_network: &Network) -> Result<Self> {
-        todo!()
+    /// Packs no weights yet. Fails if there are operators that cannot be executed, and names them all.
+    pub fn new(network: &Network) -> Result<Self> {
+        match network.format {
+            Format::Onnx => schedule::compile(network),
+            Format::Tflite => schedule::compile(&format::tflite::executable(network)?),
+        }
     }
-    pub fn run(&self, _sample: &Sample, _observer: &mut dyn Observer) -> Result<Vec<Tensor>> {
-        todo!()
+
+    /// The outputs of the sample's entry, in their declared types.
+    pub fn run(&self, sample: &Sample, observer: &mut dyn Observer) -> Result<Vec<Tensor>> {
+        let inputs = sample.inputs.iter().map(|input| Item::Array(input.clone().into())).collect();
+        let outputs = Machine::new(self, &mut Values::new(), observer).run_graph(sample.graph, inputs)?;
+        let export = |(output, value): (&Item, &ValueId)| {
+            let output = output.array()?;
+            output.cast(self.dtypes[value.0].unwrap_or(output.dtype))?.to_tensor()
+        };
+        outputs.iter().zip(self.outputs(sample.graph)).map(export).collect()
     }
-    pub fn run_group(&self, _samples: &[Sample], _observers: &mut [impl Observer]) -> Result<Vec<Vec<Tensor>>> {
-        todo!()
+
+    /// The values that [`Self::run`] returns. A TFLite entry ends before trailing operators that cannot run.
+    pub fn outputs(&self, entry: GraphId) -> &[ValueId] {
+        &self.schedules[&entry].outputs
     }
+
+    /// [`Self::run`] for each sample with its own observer.
+    pub fn run_group(&self, samples: &[Sample], observers: &mut [impl Observer]) -> Result<Vec<Vec<Tensor>>> {
+        samples.iter().zip(observers).map(|(sample, observer)| self.run(sample, observer)).collect()
+    }
+
     pub fn group_size(&self) -> usize {
         1
     }
-    pub fn start(&self, _sample: &Sample) -> Result<State> {
-        todo!()
+
+    /// A sample before the first step.
+    pub fn start(&self, sample: &Sample) -> Result<State> {
+        let inputs = sample.inputs.iter().map(|input| Item::Array(input.clone().into())).collect();
+        let mut values = Values::new();
+        Machine::new(self, &mut values, &mut ()).feed(sample.graph, inputs)?;
+        Ok(State { graph: sample.graph, next_step: 0, values })
     }
-    pub fn advance(&self, _state: &mut State, _until: NodeId) -> Result<()> {
-        todo!()
+
+    /// Runs every step before a linear node of the sample's entry. Linear nodes run in graph order.
+    pub fn advance(&self, state: &mut State, until: NodeId) -> Result<()> {
+        let ahead = |&&(graph, step): &&(GraphId, usize)| graph == state.graph && step >= state.next_step;
+        let Some(&(graph, stop)) = self.places.get(&until).filter(ahead) else {
+            bail!("a sample can only stop at a node that lies ahead of it");
+        };
+        let steps = &self.schedules[&graph].steps[state.next_step..stop];
+        Machine::new(self, &mut state.values, &mut ()).run_steps(steps)?;
+        state.next_step = stop;
+        for item in state.values.values_mut() {
+            if let Item::Array(array) = item {
+                array.settle();
+            }
+        }
+        Ok(())
     }
-    pub fn set_constant(&mut self, _value: ValueId, _tensor: Tensor) {
-        todo!()
+
+    /// Gives the steps that have yet to run new weights, a new bias or a new operand, of the same shape and type.
+    pub fn set_constant(&mut self, value: ValueId, tensor: Tensor) {
+        self.constants.insert(value, Item::Array(tensor.into()));
+        for node in self.packers.get(&value).cloned().unwrap_or_default() {
+            self.release(node);
+        }
     }
-    pub fn release(&mut self, _node: NodeId) {
-        todo!()
+
+    /// Frees a linear node's packed weights. They are packed again if it runs again.
+    pub fn release(&mut self, node: NodeId) {
+        if let Some(layer) = self.layer_mut(node) {
+            layer.release();
+        }
+    }
+
+    fn layer_mut(&mut self, node: NodeId) -> Option<&mut Layer> {
+        let (graph, step) = self.places.get(&node)?;
+        if let Op::Layer(layer) = &mut self.schedules.get_mut(graph)?.steps[*step].op { Some(layer) } else { None }
     }
 }
 
 impl State {
+    /// The memory that the live values take.
     pub fn bytes(&self) -> usize {
-        todo!()
+        self.values.values().filter_map(|item| item.array().ok()).map(|array| array.footprint()).sum()
     }
-    pub fn rows(&self, _value: ValueId, _axis: ChannelAxis) -> Option<(&[usize], Cow<'_, [f32]>)> {
-        todo!()
+
+    /// A live value's shape, and its data with the channels innermost.
+    pub fn rows(&self, value: ValueId, channels: ChannelAxis) -> Option<(&[usize], Cow<'_, [f32]>)> {
+        let array = self.values.get(&value)?.array().ok()?;
+        let data = match array.arranged(channels == ChannelAxis::Second).ok()? {
+            Cow::Borrowed(array) => array.floats().ok()?,
+            Cow::Owned(array) => Cow::Owned(array.floats().ok()?.into_owned()),
+        };
+        Some((array.shape(), data))
     }
 }
 
-pub fn evaluate(_network: &Network, _node: &Node, _inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
-    todo!()
+/// The outputs of one ONNX node without bodies, given a tensor for each of its input slots.
+/// Integer results are exact or refused; floats are computed in single precision.
+pub fn evaluate(network: &Network, node: &Node, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
+    if node.bodies().next().is_some() {
+        return Err(Error::new(format!("`{}` cannot be evaluated apart from its network", node.op)));
+    }
+    let mut alone = foreign::isolate(node, &network.opsets);
+    let copy = alone.main().nodes[0].clone();
+    for (slot, tensor) in copy.inputs.iter().zip(inputs) {
+        if let (Some(value), Some(tensor)) = (slot, tensor) {
+            alone[*value] = Value::constant("", tensor.clone());
+        }
+    }
+    for (value, original) in copy.output_values().zip(node.output_values()) {
+        alone[value].dtype = network[original].dtype;
+    }
+    let graph = alone.entries[0];
+    alone[graph].inputs.clear();
+    Program::new(&alone)?.run(&Sample { name: String::new(), graph, inputs: Vec::new(), label: None }, &mut ())
 }
 
-pub fn can_execute(_node: &Node) -> bool {
-    todo!()
+/// Whether the executor has this ONNX operator, with these attributes.
+pub fn can_execute(node: &Node) -> bool {
+    let loads = |opset| foreign::Foreign::new(node, &BTreeMap::from([(String::new(), opset)])).is_ok();
+    let alone = foreign::isolate(node, &BTreeMap::new());
+    !matches!(Op::new(&alone, &alone.main().nodes[0]), Op::Foreign) || loads(21) || loads(13)
 }

@@ -1,0 +1,167 @@
+//! Hands the operators that have no kernel here to rten, one node at a time.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Once, mpsc};
+
+use rten::{Model, ModelOptions, RunOptions, ThreadPool, ValueOrView, ValueView};
+use rten_tensor::{Layout as _, TensorView};
+
+use super::array::{Array, Item};
+use crate::error::{Error, Result, bail};
+use crate::format;
+use crate::ir::{Format, Network, Node, Value};
+use crate::tensor::{DType, Element, Tensor};
+
+/// A node as an rten model whose inputs may have any shape.
+pub struct Foreign {
+    model: Model,
+    op: String,
+}
+
+/// A network of this node alone, with an untyped input or output for each slot that it fills.
+pub fn isolate(node: &Node, opsets: &BTreeMap<String, i64>) -> Network {
+    let mut network = Network::new(Format::Onnx);
+    network.opsets = opsets.clone();
+    let mut copy = Node { extra: Default::default(), ..node.clone() };
+    for (index, value) in copy.inputs.iter_mut().chain(&mut copy.outputs).flatten().enumerate() {
+        *value = network.add_value(Value { name: format!("v{index}"), ..Value::default() });
+    }
+    let main = &mut network.graphs[0];
+    (main.inputs, main.outputs) = (copy.input_values().collect(), copy.output_values().collect());
+    main.nodes.push(copy);
+    network
+}
+
+impl Foreign {
+    pub fn new(node: &Node, opsets: &BTreeMap<String, i64>) -> Result<Self> {
+        if node.bodies().next().is_some() {
+            bail!("this form of control flow is not supported");
+        }
+        let file = format::onnx::encode(&isolate(node, opsets), "")?.main.concat();
+        let model = contained(|| {
+            ModelOptions::with_all_ops().enable_optimization(false).load(file).map_err(|cause| match cause.to_string().rsplit_once("operator error: ") {
+                Some((_, reason)) if reason.contains("operator not supported") => Error::new("no such operator"),
+                Some((_, reason)) => Error::new(reason),
+                None => Error::new(cause),
+            })
+        })?;
+        Ok(Self { model, op: node.op.clone() })
+    }
+
+    /// Takes the inputs that are present and the declared type of each output, and returns the outputs that are.
+    pub fn run(self: &Arc<Self>, inputs: Vec<Item>, dtypes: Vec<Option<DType>>) -> Result<Vec<Item>> {
+        let foreign = Arc::clone(self);
+        on_companion(move |pool| foreign.run_here(&inputs, &dtypes, pool))
+    }
+
+    fn run_here(&self, inputs: &[Item], dtypes: &[Option<DType>], pool: &Arc<ThreadPool>) -> Result<Vec<Item>> {
+        let narrowed: Vec<_> = inputs.iter().map(narrow).collect::<Result<_>>()?;
+        let fed = self.model.input_ids().iter().copied().zip(narrowed.iter().map(lend));
+        let options = RunOptions::default().with_thread_pool(Some(Arc::clone(pool)));
+        let outputs = self.model.run(fed.collect(), self.model.output_ids(), Some(options)).map_err(Error::new)?;
+        // Where no type is declared, rten's int32 stands for that of the first input, or else for int64.
+        let first = inputs.first().and_then(|item| item.array().ok()).map(|array| array.dtype);
+        let counts = matches!(self.op.as_str(), "ArgMax" | "ArgMin" | "NonZero" | "TopK");
+        let integer = match self.op.as_str() {
+            "IsInf" | "IsNaN" => DType::Bool,
+            _ => first.filter(|dtype| !dtype.is_float() && !counts).unwrap_or(DType::I64),
+        };
+        outputs.into_iter().zip(dtypes).map(|(value, dtype)| adopt(value, dtype.unwrap_or(integer))).collect()
+    }
+}
+
+/// The item in standard layout, aligned, and of one of the four types that rten has.
+fn narrow(item: &Item) -> Result<Item> {
+    let Item::Array(array) = item else { return Ok(item.clone()) };
+    let array = array.arranged(false)?;
+    let mut narrowed = match array.dtype {
+        DType::I8 | DType::U8 => array.into_owned(),
+        dtype if dtype.is_float() => array.cast(DType::F32)?,
+        _ => {
+            let narrowed: Result<Vec<i32>, _> = array.integers()?.into_iter().map(i32::try_from).collect();
+            let narrowed = narrowed.map_err(|_| Error::new("this operator cannot take integers beyond 32 bits"))?;
+            Tensor::from_vec(array.shape(), narrowed).into()
+        }
+    };
+    if !narrowed.bytes().as_ptr().cast::<f32>().is_aligned() {
+        narrowed.settle();
+    }
+    Ok(Item::Array(narrowed))
+}
+
+fn lend(item: &Item) -> ValueOrView<'_> {
+    fn view<T: Element>(array: &Array) -> TensorView<'_, T> {
+        let data = if array.count() == 0 { &[] } else { bytemuck::cast_slice(array.bytes()) };
+        TensorView::from_data(array.shape(), data)
+    }
+    ValueOrView::View(match item {
+        Item::Sequence(sequence) => ValueView::Sequence(sequence),
+        Item::Array(array) => match array.dtype {
+            DType::I8 => ValueView::Int8Tensor(view(array)),
+            DType::U8 => ValueView::UInt8Tensor(view(array)),
+            DType::I32 => ValueView::Int32Tensor(view(array)),
+            _ => ValueView::FloatTensor(view(array)),
+        },
+    })
+}
+
+/// `integer` is the type that an int32 result stands for.
+fn adopt(value: rten::Value, integer: DType) -> Result<Item> {
+    fn array<T: Element>(tensor: rten_tensor::Tensor<T>) -> Array {
+        Tensor::from_vec(tensor.shape().to_vec(), tensor.into_data()).into()
+    }
+    Ok(Item::Array(match value {
+        rten::Value::FloatTensor(tensor) => array(tensor),
+        rten::Value::Int32Tensor(tensor) => array(tensor).cast(integer)?,
+        rten::Value::Int8Tensor(tensor) => array(tensor),
+        rten::Value::UInt8Tensor(tensor) => array(tensor),
+        rten::Value::Sequence(sequence) => return Ok(Item::Sequence(Arc::new(sequence))),
+        _ => bail!("the result is of an unknown type"),
+    }))
+}
+
+type Job = Box<dyn FnOnce(&Arc<ThreadPool>) + Send>;
+
+/// Runs a job in a one-thread pool that belongs to the calling thread.
+///
+/// rten runs only inside a pool of its own. A rayon worker that entered that directly would take up
+/// other samples while it waits, without bound, so it waits on a channel instead.
+fn on_companion<T: Send + 'static>(job: impl FnOnce(&Arc<ThreadPool>) -> Result<T> + Send + 'static) -> Result<T> {
+    thread_local! {
+        static JOBS: std::io::Result<mpsc::Sender<Job>> = {
+            let (sender, jobs) = mpsc::channel::<Job>();
+            let serve = move || {
+                let pool = Arc::new(ThreadPool::with_num_threads(1));
+                pool.run(|| jobs.into_iter().for_each(|job| job(&pool)));
+            };
+            std::thread::Builder::new().spawn(serve).map(|_| sender)
+        };
+    }
+    let (sender, result) = mpsc::channel();
+    let job: Job = Box::new(move |pool| drop(sender.send(contained(|| job(pool)))));
+    JOBS.with(|jobs| jobs.as_ref().map_err(Error::new)?.send(job).map_err(Error::new))?;
+    result.recv().map_err(Error::new)?
+}
+
+/// Turns a panic, which is how rten meets some wrong shapes, into an error, and keeps it off the terminal.
+fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    thread_local!(static IS_CONTAINED: Cell<bool> = const { Cell::new(false) });
+    static HOOKED: Once = Once::new();
+    HOOKED.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_CONTAINED.get() {
+                report(info);
+            }
+        }));
+    });
+    IS_CONTAINED.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_CONTAINED.set(false);
+    result.unwrap_or_else(|payload| {
+        let message = payload.downcast_ref::<String>().map(String::as_str).or_else(|| payload.downcast_ref().copied());
+        bail!("the inputs do not fit the operator: {}", message.unwrap_or("no reason is given"))
+    })
+}

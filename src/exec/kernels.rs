@@ -1,0 +1,92 @@
+//! Loops over plain slices, written once for every instruction set.
+//!
+//! Vectors have sixteen lanes everywhere and every sum has one fixed order, so all CPUs with fused
+//! multiply-add give the same bits.
+
+pub mod copy;
+pub mod gemm;
+pub mod geometry;
+pub mod pointwise;
+pub mod convolution;
+pub mod rows;
+pub mod sliding;
+pub mod winograd;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use fearless_simd::{Level, f32x16, prelude::*};
+
+/// The floats in a vector.
+pub const LANES: usize = 16;
+
+static AVX2_AT_MOST: AtomicBool = AtomicBool::new(false);
+
+/// Keeps the whole process off AVX-512, to check and time the AVX2 kernels on a CPU that has both.
+pub fn limit_to_avx2(limited: bool) {
+    AVX2_AT_MOST.store(limited, Ordering::Relaxed);
+}
+
+fn level() -> Level {
+    let best = Level::new();
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    if AVX2_AT_MOST.load(Ordering::Relaxed) {
+        return best.as_avx2().map_or(best, Level::Avx2);
+    }
+    best
+}
+
+/// Takes a result that a kernel writes from front to back.
+pub trait Sink {
+    fn data(&mut self) -> &mut [f32];
+    /// Says that the first `count` elements are final. The kernel does not touch them again.
+    fn finished(&mut self, count: usize);
+}
+
+#[inline(always)]
+fn load<S: Simd>(simd: S, data: &[f32], at: usize) -> f32x16<S> {
+    f32x16::from_slice(simd, &data[at..at + LANES])
+}
+
+#[inline(always)]
+fn store<S: Simd>(vector: f32x16<S>, data: &mut [f32], at: usize) {
+    vector.store_slice(&mut data[at..at + LANES]);
+}
+
+/// Fewer floats than a vector holds, and then `filler`.
+#[inline(always)]
+fn load_part<S: Simd>(simd: S, part: &[f32], filler: f32) -> f32x16<S> {
+    let mut lanes = [filler; LANES];
+    lanes[..part.len()].copy_from_slice(part);
+    f32x16::load_array(simd, lanes)
+}
+
+/// # Safety
+/// Sixteen floats must be readable at `from`.
+#[inline(always)]
+unsafe fn read<S: Simd>(simd: S, from: *const f32) -> f32x16<S> {
+    // SAFETY: the caller's promise.
+    f32x16::load_array_ref(simd, unsafe { &*from.cast() })
+}
+
+/// # Safety
+/// Sixteen floats must be writable at `to`.
+#[inline(always)]
+unsafe fn write<S: Simd>(vector: f32x16<S>, to: *mut f32) {
+    // SAFETY: the caller's promise.
+    vector.store_array(unsafe { &mut *to.cast() });
+}
+
+/// The starts of pieces of `size` that cover `0..count`. The last may overlap the one before it.
+#[inline(always)]
+fn covering(count: usize, size: usize) -> impl Iterator<Item = usize> {
+    assert!(count >= size);
+    (0..count.div_ceil(size)).map(move |piece| (piece * size).min(count - size))
+}
+
+/// Cuts `0..count` into the fewest pieces of at most `most`, as even as they can be.
+#[inline(always)]
+fn evenly(count: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> + Clone {
+    let pieces = count.div_ceil(most);
+    let (size, longer) = (count / pieces.max(1), count % pieces.max(1));
+    (0..pieces).map(move |piece| piece * size + piece.min(longer)..(piece + 1) * size + (piece + 1).min(longer))
+}

@@ -1,0 +1,180 @@
+//! Windows that stay within each channel: depthwise convolution and pooling, channels last.
+
+use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd_macros::simd;
+use itertools::{Itertools, iproduct};
+
+use super::geometry::{Axis, Geometry};
+use super::{LANES, Sink, covering, level, read, write};
+use crate::exec::buffer::Buffer;
+
+/// What a window makes of the elements under it.
+#[derive(Clone, Copy)]
+pub enum Fold<'a> {
+    /// `weights` is `[kernel position][channel]`.
+    Weighted {
+        weights: &'a [f32],
+        bias: &'a [f32],
+    },
+    Max,
+    /// Given the padded input's length on each axis, padding counts as zeros. Otherwise it does not count.
+    Mean {
+        padded: Option<[usize; 3]>,
+    },
+}
+
+/// Neighbouring output pixels whose windows lie on the input in the same way.
+struct Stretch<'a> {
+    input: &'a [f32],
+    /// For the first pixel, where each tap's channels start in the input and in the weights.
+    taps: &'a [(usize, usize)],
+    pixels: usize,
+    channels: usize,
+    /// The input elements between neighbouring pixels' windows.
+    step: usize,
+    weights: &'a [f32],
+    first: &'a [f32],
+    divisor: f32,
+}
+
+const WEIGHTED: u8 = 0;
+const MAX: u8 = 1;
+const MEAN: u8 = 2;
+
+pub fn slide(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn Sink) {
+    let Geometry { batch, channels, axes: [deep, high, wide] } = *geometry;
+    if channels < LANES {
+        return slide_narrow(geometry, input, fold, sink);
+    }
+    let filler = vec![if let Fold::Max = fold { f32::NEG_INFINITY } else { 0.0 }; channels];
+    let (weights, first) =
+        if let Fold::Weighted { weights, bias } = fold { (weights, bias) } else { (&[][..], &*filler) };
+    let counted = |index: usize, output| match (fold, geometry.axes[index]) {
+        (Fold::Mean { padded: Some(padded) }, axis) => {
+            Axis { before: 0, input: padded[index], ..axis }.taps(output).len()
+        }
+        (_, axis) => axis.taps(output).len(),
+    };
+    let alike: Vec<_> = (0..wide.output).map(|x| (wide.taps(x), counted(2, x))).dedup_with_count().collect();
+    let mut taps = Vec::new();
+    let mut done = 0;
+    for (image, z, y) in iproduct!(0..batch, 0..deep.output, 0..high.output) {
+        let (taps_z, taps_y, mut x) = (deep.taps(z), high.taps(y), 0);
+        let counted_lines = counted(0, z) * counted(1, y);
+        for &(pixels, (ref taps_x, counted_x)) in &alike {
+            taps.clear();
+            for tap_z in taps_z.clone() {
+                for tap_y in taps_y.clone() {
+                    let line = (image * deep.input + deep.source(z, tap_z)) * high.input + high.source(y, tap_y);
+                    let (source, tap) = (line * wide.input, (tap_z * high.kernel + tap_y) * wide.kernel);
+                    let place = |tap_x| ((source + wide.source(x, tap_x)) * channels, (tap + tap_x) * channels);
+                    taps.extend(taps_x.clone().map(place));
+                }
+            }
+            let (step, divisor) = (wide.stride * channels, (counted_lines * counted_x) as f32);
+            let stretch = Stretch { input, taps: &taps, pixels, channels, step, weights, first, divisor };
+            let out = &mut sink.data()[done..][..pixels * channels];
+            dispatch!(level(), simd => match fold {
+                Fold::Weighted { .. } => run_stretch::<_, WEIGHTED>(simd, &stretch, out),
+                Fold::Max => run_stretch::<_, MAX>(simd, &stretch, out),
+                Fold::Mean { .. } => run_stretch::<_, MEAN>(simd, &stretch, out),
+            });
+            (x, done) = (x + pixels, done + pixels * channels);
+        }
+        sink.finished(done);
+    }
+}
+
+/// Widens fewer channels than a vector holds to a whole one, and narrows the result.
+fn slide_narrow(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn Sink) {
+    let channels = geometry.channels;
+    let widen = |narrow: &[f32]| {
+        let mut wide = Buffer::scratch(narrow.len() / channels * LANES);
+        wide.fill(0.0);
+        wide.chunks_mut(LANES).zip(narrow.chunks(channels)).for_each(|(to, from)| to[..channels].copy_from_slice(from));
+        wide
+    };
+    let widened;
+    let fold = match fold {
+        Fold::Weighted { weights, bias } => {
+            widened = (widen(weights), widen(bias));
+            Fold::Weighted { weights: &widened.0, bias: &widened.1 }
+        }
+        other => other,
+    };
+    let mut result = Buffer::scratch(geometry.output_pixels() * LANES);
+    slide(&Geometry { channels: LANES, ..*geometry }, &widen(input), fold, &mut result);
+    let pixels = sink.data().chunks_mut(channels).zip(result.chunks(LANES));
+    pixels.for_each(|(to, from)| to.copy_from_slice(&from[..channels]));
+}
+
+impl Sink for Buffer {
+    fn data(&mut self) -> &mut [f32] {
+        self
+    }
+
+    fn finished(&mut self, _: usize) {}
+}
+
+#[simd]
+fn run_stretch<S: Simd, const FOLD: u8>(simd: S, stretch: &Stretch<'_>, out: &mut [f32]) {
+    let Stretch { input, taps, pixels, channels, step, weights, first, .. } = *stretch;
+    assert!(out.len() == pixels * channels && first.len() == channels);
+    for &(source, tap) in taps {
+        assert!(source + (pixels - 1) * step + channels <= input.len());
+        assert!(FOLD != WEIGHTED || tap + channels <= weights.len());
+    }
+    // SAFETY: the assertions above cover every pixel and channel, and the tiles stay within those.
+    unsafe {
+        if pixels >= 4 {
+            run_tiles::<S, FOLD, 4, 1>(simd, stretch, out);
+        } else if channels >= 4 * LANES {
+            run_tiles::<S, FOLD, 1, 4>(simd, stretch, out);
+        } else {
+            run_tiles::<S, FOLD, 1, 1>(simd, stretch, out);
+        }
+    }
+}
+
+/// # Safety
+/// Every pixel and channel of the stretch must lie in its input, its weights, its first values and `out`.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn run_tiles<S: Simd, const FOLD: u8, const PIXELS: usize, const VECTORS: usize>(
+    simd: S,
+    stretch: &Stretch<'_>,
+    out: &mut [f32],
+) {
+    let Stretch { input, taps, pixels, channels, step, weights, first, divisor } = *stretch;
+    for x in covering(pixels, PIXELS) {
+        for channel in covering(channels, VECTORS * LANES) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let mut sums = [[f32x16::splat(simd, 0.0); PIXELS]; VECTORS];
+                for vector in 0..VECTORS {
+                    sums[vector] = [read(simd, first.as_ptr().add(channel + vector * LANES)); PIXELS];
+                }
+                for &(source, tap) in taps {
+                    for vector in 0..VECTORS {
+                        let lane = channel + vector * LANES;
+                        for pixel in 0..PIXELS {
+                            let value = read(simd, input.as_ptr().add(source + (x + pixel) * step + lane));
+                            let sum = sums[vector][pixel];
+                            sums[vector][pixel] = match FOLD {
+                                WEIGHTED => value.mul_add(read(simd, weights.as_ptr().add(tap + lane)), sum),
+                                MAX => value.simd_gt(sum).select(value, sum),
+                                _ => sum + value,
+                            };
+                        }
+                    }
+                }
+                for vector in 0..VECTORS {
+                    for pixel in 0..PIXELS {
+                        let result = if FOLD == MEAN { sums[vector][pixel] / divisor } else { sums[vector][pixel] };
+                        write(result, out.as_mut_ptr().add((x + pixel) * channels + channel + vector * LANES));
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Which code runs each operator.
+
+mod elementwise;
+mod integers;
+mod layer;
+mod matmul;
+pub mod movers;
+mod pool;
+mod reduce;
+mod shapes;
+
+use super::call::{Call, Outcome};
+use super::kernels::pointwise::{Binary, Unary};
+use crate::error::Result;
+use crate::ir::{Network, Node, OWN_DOMAIN};
+use crate::scheme::Rounding;
+pub use elementwise::{elementwise, overwritable};
+pub use layer::Layer;
+
+/// How a step runs.
+pub enum Op {
+    Unary(Unary),
+    Binary(Binary),
+    Layer(Box<Layer>),
+    Native(fn(&mut Call<'_>) -> Result<Outcome>),
+    Control,
+    /// By rten.
+    Foreign,
+}
+
+impl Op {
+    pub fn new(network: &Network, node: &Node) -> Self {
+        if let Some(layer) = Layer::new(network, node) {
+            return Self::Layer(Box::new(layer));
+        }
+        match (node.domain.as_str(), node.rounding()) {
+            (OWN_DOMAIN, Some(Rounding::Fixed(params))) => Self::Unary(Unary::Round(params)),
+            (OWN_DOMAIN, Some(Rounding::Half)) => Self::Unary(Unary::Half),
+            (OWN_DOMAIN, Some(Rounding::Runtime)) => Self::Native(elementwise::round_to_own_extent),
+            ("", _) => unary(network, node)
+                .map(Self::Unary)
+                .or(binary(node).map(Self::Binary))
+                .unwrap_or_else(|| other(network, node)),
+            _ => Self::Foreign,
+        }
+    }
+}
+
+fn unary(network: &Network, node: &Node) -> Option<Unary> {
+    let float = |name, default| node.float(name).unwrap_or(default);
+    Some(match node.op.as_str() {
+        "Relu" | "Clip" => network.clamp_bounds(node).map(|bounds| Unary::Clamp(bounds.min, bounds.max))?,
+        "LeakyRelu" => Unary::LeakyRelu(float("alpha", 0.01)),
+        "Elu" => Unary::Elu { alpha: float("alpha", 1.0), gamma: 1.0 },
+        "Selu" => Unary::Elu { alpha: float("alpha", 1.673_263_2), gamma: float("gamma", 1.050_701) },
+        "Sigmoid" => Unary::Sigmoid,
+        "HardSigmoid" => Unary::HardSigmoid { alpha: float("alpha", 0.2), beta: float("beta", 0.5) },
+        "HardSwish" => Unary::HardSwish,
+        "Tanh" => Unary::Tanh,
+        "Erf" => Unary::Erf,
+        "Gelu" if node.text("approximate") == Some("tanh") => Unary::TanhGelu,
+        "Gelu" => Unary::Gelu,
+        "Exp" => Unary::Exp,
+        "Sqrt" => Unary::Sqrt,
+        "Neg" => Unary::Neg,
+        "Abs" => Unary::Abs,
+        "Reciprocal" => Unary::Reciprocal,
+        "Softplus" => Unary::Scalar(|x, _| softplus(x), 0.0),
+        "Mish" => Unary::Scalar(|x, _| x * softplus(x).tanh(), 0.0),
+        "Celu" => Unary::Scalar(|x, alpha| if x < 0.0 { alpha * (x / alpha).exp_m1() } else { x }, float("alpha", 1.0)),
+        "ThresholdedRelu" => Unary::Scalar(|x, alpha| if x > alpha { x } else { 0.0 }, float("alpha", 1.0)),
+        _ => return None,
+    })
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+fn binary(node: &Node) -> Option<Binary> {
+    // Before operator set 7, `axis` chose another way to broadcast.
+    (matches!(node.inputs[..], [Some(_), Some(_)]) && node.attribute("axis").is_none()).then_some(())?;
+    Some(match node.op.as_str() {
+        "Add" | "Sum" => Binary::Add,
+        "Sub" => Binary::Sub,
+        "Mul" => Binary::Mul,
+        "Div" => Binary::Div,
+        "Pow" => Binary::Pow,
+        "Min" => Binary::Min,
+        "Max" => Binary::Max,
+        "PRelu" => Binary::PRelu,
+        _ => return None,
+    })
+}
+
+fn other(network: &Network, node: &Node) -> Op {
+    Op::Native(match node.op.as_str() {
+        "If" | "Loop" => return Op::Control,
+        // Operator set 8 had a Scan with a batch axis.
+        "Scan" if network.opset() != 8 => return Op::Control,
+        "MatMul" => matmul::matmul,
+        "MaxPool" | "AveragePool" => pool::pool,
+        "GlobalAveragePool" | "ReduceMean" | "ReduceSum" => reduce::sum,
+        "Softmax" => reduce::softmax,
+        "LayerNormalization" => reduce::layer_norm,
+        "BatchNormalization" => elementwise::batch_norm,
+        "Transpose" => movers::transpose,
+        "Concat" => movers::concat,
+        "Gather" => movers::gather_node,
+        "Slice" => movers::slice,
+        "Split" => movers::split,
+        "Expand" => movers::expand,
+        "Where" => movers::choose,
+        "Identity" | "Dropout" => shapes::identity,
+        "Cast" | "CastLike" => shapes::cast,
+        "Reshape" => shapes::reshape,
+        "Flatten" => shapes::flatten,
+        "Squeeze" => shapes::squeeze,
+        "Unsqueeze" => shapes::unsqueeze,
+        "Shape" => shapes::shape,
+        "Size" => shapes::size,
+        "ConstantOfShape" => shapes::constant_of_shape,
+        "Range" => integers::range,
+        "Mod" | "Not" | "And" | "Or" | "Xor" => integers::arithmetic,
+        "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" => integers::compare,
+        _ => return Op::Foreign,
+    })
+}

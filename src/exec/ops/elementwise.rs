@@ -1,0 +1,131 @@
+//! Elementwise float steps that begin a chain of their own.
+
+use super::{Op, integers};
+use crate::error::{Result, bail};
+use crate::exec::array::{Array, Layout, broadcast};
+use crate::exec::buffer::Buffer;
+use crate::exec::call::{Call, Outcome, Scope};
+use crate::exec::chain::{Action, Chain, Operand, block_length};
+use crate::exec::kernels::pointwise::{Binary, Unary};
+use crate::exec::kernels::rows;
+use crate::exec::schedule::Step;
+use crate::ir::ValueId;
+use crate::scheme::{Params, Scheme};
+use crate::tensor::{DType, Tensor};
+
+/// The operand whose storage an elementwise step may reuse: one that dies there and has the result's shape.
+pub fn overwritable(scope: Scope<'_>, step: &Step) -> Option<(usize, ValueId)> {
+    let array = |slot| scope.array(step.node.input(slot)?).ok().filter(|array| array.dtype == DType::F32);
+    let dying = |slot| step.node.input(slot).filter(|value| step.frees.contains(value)).map(|value| (slot, value));
+    match step.op {
+        Op::Unary(_) => array(0).and(dying(0)),
+        Op::Binary(_) if step.node.input(0) != step.node.input(1) => {
+            let operands = [array(0)?, array(1)?];
+            let shape = broadcast(operands[0].shape(), operands[1].shape()).ok()?;
+            (0..2).filter(|&slot| operands[slot].shape() == shape).find_map(dying)
+        }
+        _ => None,
+    }
+}
+
+/// `spent` is the [`overwritable`] operand, which has been taken out of the scope.
+pub fn elementwise(call: &mut Call<'_>, spent: Option<(usize, Array)>) -> Result<Outcome> {
+    if spent.is_none() && !call.input(0)?.dtype.is_float() {
+        return integers::arithmetic(call);
+    }
+    let (slot, first) = match spent {
+        Some(spent) => spent,
+        None => leading_operand(call)?,
+    };
+    let action = match call.step.op {
+        Op::Unary(function) => Action::Unary(function),
+        Op::Binary(function) => {
+            Action::Binary { function, other: Operand::new(call.input(1 - slot)?, &first.layout)?, swapped: slot == 1 }
+        }
+        _ => Action::Nothing,
+    };
+    start_chain(call, first, action)
+}
+
+/// The operand that sets the result's layout, with its slot, stretched to the result's shape.
+fn leading_operand(call: &Call<'_>) -> Result<(usize, Array)> {
+    let first = call.input(0)?;
+    let Op::Binary(_) = call.step.op else { return Ok((0, first.clone())) };
+    let second = call.input(1)?;
+    let shape = broadcast(first.shape(), second.shape())?;
+    let (slot, leading) = if second.count() > first.count() { (1, second) } else { (0, first) };
+    let channels_last = leading.layout.channels_last && leading.rank() == shape.len();
+    Ok((slot, leading.stretched(Layout::new(shape, channels_last))?))
+}
+
+fn start_chain(call: &mut Call<'_>, first: Array, action: Action<'_>) -> Result<Outcome> {
+    let layout = first.layout.clone();
+    Ok(match first.into_buffer() {
+        Ok(buffer) => Chain::new(call, layout, buffer, action).close(),
+        Err(shared) => {
+            let mut chain = Chain::new(call, layout, Buffer::scratch(shared.count()), action);
+            chain.copy_from(&shared.floats()?);
+            chain.close()
+        }
+    })
+}
+
+/// Rounds to the codes that DynamicQuantizeLinear would choose.
+pub fn round_to_own_extent(call: &mut Call<'_>) -> Result<Outcome> {
+    let input = call.input(0)?;
+    let (min, max) = rows::extent_with_zero(&input.floats()?);
+    let scale = Some((max - min) / 255.0).filter(|&scale| scale > 0.0).unwrap_or(1.0);
+    let offset = (-min / scale).clamp(0.0, 255.0).round_ties_even() as i32;
+    start_chain(call, input.clone(), Action::Unary(Unary::Round(Params { scheme: Scheme::QAsymmU8, scale, offset })))
+}
+
+pub fn batch_norm(call: &mut Call<'_>) -> Result<Outcome> {
+    let input = call.input(0)?;
+    if !call.has_one_output() || call.flag("training_mode", false) || !call.flag("spatial", true) || input.rank() < 2 {
+        return Ok(Outcome::Declined);
+    }
+    let channels = input.shape()[1];
+    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|slot| call.input(slot)?.floats());
+    let (scale, bias, mean, variance) = (scale?, bias?, mean?, variance?);
+    if [&scale, &bias, &mean, &variance].iter().any(|values| values.len() != channels) {
+        bail!("the input of shape {:?} needs {channels} of each parameter", input.shape());
+    }
+    let epsilon = call.node.float("epsilon").unwrap_or(1e-5);
+    let factors: Vec<_> = (0..channels).map(|c| scale[c] / (variance[c] + epsilon).sqrt()).collect();
+    let shifts: Vec<_> = (0..channels).map(|c| bias[c] - mean[c] * factors[c]).collect();
+    let mut shape = vec![1; input.rank() - 1];
+    shape[0] = channels;
+    let [factors, shifts] = [factors, shifts].map(|values| Array::from(Tensor::from_vec(&shape[..], values)));
+    let steps = [(Binary::Mul, Some(&factors)), (Binary::Add, Some(&shifts))];
+    transform(call, input, |_| {}, 1, &steps)
+}
+
+/// Applies `prepare` to runs of `run` elements of a copy of the input, and then each step whose operand is there.
+pub fn transform(
+    call: &mut Call<'_>,
+    input: &Array,
+    prepare: impl Fn(&mut [f32]),
+    run: usize,
+    steps: &[(Binary, Option<&Array>)],
+) -> Result<Outcome> {
+    let (layout, data) = (&input.layout, input.floats()?);
+    let present = steps.iter().filter_map(|&(function, array)| Some((function, array?)));
+    let mut operands: Vec<_> =
+        present.map(|(function, array)| Ok((function, Operand::new(array, layout)?))).collect::<Result<_>>()?;
+    let block = block_length(layout);
+    call.produce(layout.clone(), |sink| {
+        let mut prepared = 0;
+        for offset in (0..data.len()).step_by(block) {
+            let end = data.len().min(offset + block);
+            let fresh = prepared..end.next_multiple_of(run);
+            let out = sink.data();
+            out[fresh.clone()].copy_from_slice(&data[fresh.clone()]);
+            prepare(&mut out[fresh.clone()]);
+            for (function, operand) in &mut operands {
+                function.apply(&mut out[offset..end], operand.part(offset, end - offset), false);
+            }
+            prepared = fresh.end;
+            sink.finished(end);
+        }
+    })
+}

@@ -1,0 +1,55 @@
+//! Batched products of two activations.
+
+use crate::error::{Result, bail};
+use crate::exec::array::{Array, Layout, broadcast};
+use crate::exec::buffer::Buffer;
+use crate::exec::call::{Call, Outcome};
+use crate::exec::kernels::gemm::{Packed, Rows, Start, Strided};
+use crate::tensor::Tensor;
+
+pub fn matmul(call: &mut Call<'_>) -> Result<Outcome> {
+    let (left, right) = (call.input(0)?, call.input(1)?);
+    if !left.dtype.is_float() || right.count() == 0 {
+        return Ok(Outcome::Declined);
+    }
+    let (left, right) = (left.arranged(false)?, right.arranged(false)?);
+    let ([left_batch @ .., height, depth], [right_batch @ .., same, width]) = (left.shape(), right.shape()) else {
+        return Ok(Outcome::Declined);
+    };
+    if depth != same {
+        bail!("cannot multiply the shapes {:?} and {:?}", left.shape(), right.shape());
+    }
+    let (height, depth, width) = (*height, *depth, *width);
+    let batch = Layout::standard(broadcast(left_batch, right_batch)?);
+    let layout = Layout::standard([&batch.shape[..], &[height, width]].concat());
+    layout.checked_count()?;
+    let pairs = matrix_numbers(left_batch, &batch)?.into_iter().zip(matrix_numbers(right_batch, &batch)?);
+
+    let (left, right) = (left.floats()?, right.floats()?);
+    let starts: Vec<_> = (0..height).map(|row| row * depth).collect();
+    let rows: Vec<_> = (0..depth).map(|row| row * width).collect();
+    let run = 0..depth;
+    call.produce(layout, |sink| {
+        let mut last = None;
+        for (index, (first, second)) in pairs.enumerate() {
+            last.take_if(|(number, _)| *number != second);
+            let (_, packed) = last.get_or_insert_with(|| {
+                let data = bytemuck::cast_slice(&right[second as usize * depth * width..]);
+                (second, Packed::new(Strided { data, rows: &rows, width, column_stride: 1 }, Buffer::scratch))
+            });
+            let data = &left[first as usize * height * depth..];
+            for block in packed.blocks(height) {
+                let out = &mut sink.data()[(index * height + block.start) * width..];
+                let left = Rows { data, starts: &starts[block.clone()], runs: std::slice::from_ref(&run) };
+                packed.multiply(left, Start::Zero, out, width);
+                sink.finished((index * height + block.end) * width);
+            }
+        }
+    })
+}
+
+/// Which of an operand's matrices serves each one of the batch.
+fn matrix_numbers(own: &[usize], batch: &Layout) -> Result<Vec<i64>> {
+    let numbers = (0..Layout::standard(own).checked_count()? as i64).collect();
+    Array::from(Tensor::from_vec(own, numbers)).stretched(batch.clone())?.integers()
+}

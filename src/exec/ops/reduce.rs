@@ -1,0 +1,85 @@
+//! Sums, means, softmax and layer normalization.
+
+use itertools::Itertools;
+
+use super::elementwise::transform;
+use super::movers::permute;
+use crate::error::Result;
+use crate::exec::array::{Array, Layout};
+use crate::exec::buffer::Buffer;
+use crate::exec::call::{Call, Outcome, axis_set};
+use crate::exec::kernels::pointwise::Binary;
+use crate::exec::kernels::rows;
+
+/// Sums or averages axes that are neighbours in one of the two layouts.
+pub fn sum(call: &mut Call<'_>) -> Result<Outcome> {
+    let input = call.input(0)?;
+    let reduced = match call.list(1, "axes")? {
+        _ if call.node.is("GlobalAveragePool") => (0..input.rank()).map(|axis| axis >= 2).collect(),
+        Some(axes) if !axes.is_empty() => axis_set(&axes, input.rank())?,
+        _ => vec![!call.flag("noop_with_empty_axes", false); input.rank()],
+    };
+    if !input.dtype.is_float() || input.count() == 0 {
+        return Ok(Outcome::Declined);
+    }
+    let keeps_axes = call.flag("keepdims", true);
+    let kept_shape: Vec<_> =
+        input.shape().iter().zip(&reduced).map(|(&size, &gone)| if gone { 1 } else { size }).collect();
+    for channels_last in [input.layout.channels_last, !input.layout.channels_last] {
+        let layout = Layout::new(input.shape(), channels_last);
+        let axes = layout.stored(input.shape()).into_iter().zip(layout.stored(&reduced)).filter(|&(size, _)| size > 1);
+        let merged: Vec<_> =
+            axes.coalesce(|a, b| if a.1 == b.1 { Ok((a.0 * b.0, a.1)) } else { Err((a, b)) }).collect();
+        let (length, inner) = match merged[..] {
+            [] | [(_, false)] => (1, input.count()),
+            [(length, true)] | [(_, false), (length, true)] => (length, 1),
+            [(length, true), (inner, false)] | [(_, false), (length, true), (inner, false)] => (length, inner),
+            _ => continue,
+        };
+        let divisor = if call.node.is("ReduceSum") { 1.0 } else { length as f32 };
+        let kept = Layout::new(kept_shape, channels_last);
+        let mut sums = Buffer::scratch(kept.count());
+        rows::sum_axis(&input.arranged(channels_last)?.floats()?, length, inner, divisor, &mut sums);
+        let sums = Array::from_buffer(kept, sums);
+        if keeps_axes {
+            return Ok(sums.into());
+        }
+        let shape: Vec<_> =
+            input.shape().iter().zip(reduced).filter(|(_, gone)| !gone).map(|(&size, _)| size).collect();
+        return Ok(sums.arranged(false)?.relabelled(Layout::standard(shape)).into());
+    }
+    Ok(Outcome::Declined)
+}
+
+pub fn softmax(call: &mut Call<'_>) -> Result<Outcome> {
+    let input = call.input(0)?;
+    // Before operator set 13, all axes from the given one on counted as one.
+    if call.opset() < 13 {
+        let length = input.shape()[call.axis(1, input.rank())?..].iter().product();
+        return transform(call, &*input.arranged(false)?, |data| rows::softmax(data, length), length, &[]);
+    }
+    let (axis, last) = (call.axis(-1, input.rank())?, input.rank() - 1);
+    let length = input.shape()[axis];
+    if axis == last || axis == 1 {
+        return transform(call, &*input.arranged(axis != last)?, |data| rows::softmax(data, length), length, &[]);
+    }
+    let mut order: Vec<_> = (0..=last).collect();
+    order.swap(axis, last);
+    let turned = permute(input, &order)?;
+    let turned = turned.arranged(false)?;
+    let mut result = Buffer::scratch(input.count());
+    result.copy_from_slice(&turned.floats()?);
+    rows::softmax(&mut result, length.max(1));
+    Ok(permute(&Array::from_buffer(turned.layout.clone(), result), &order)?.into())
+}
+
+pub fn layer_norm(call: &mut Call<'_>) -> Result<Outcome> {
+    if !call.has_one_output() {
+        return Ok(Outcome::Declined);
+    }
+    let input = call.input(0)?.arranged(false)?;
+    let length = input.shape()[call.axis(-1, input.rank())?..].iter().product();
+    let epsilon = call.node.float("epsilon").unwrap_or(1e-5);
+    let steps = [(Binary::Mul, call.optional(1)?), (Binary::Add, call.optional(2)?)];
+    transform(call, &input, |data| rows::standardize(data, length, epsilon), length, &steps)
+}

@@ -41,10 +41,12 @@ impl Foreign {
         }
         let file = format::onnx::encode(&isolate(node, opsets), "")?.main.concat();
         let model = contained(|| {
-            ModelOptions::with_all_ops().enable_optimization(false).load(file).map_err(|cause| match cause.to_string().rsplit_once("operator error: ") {
-                Some((_, reason)) if reason.contains("operator not supported") => Error::new("no such operator"),
-                Some((_, reason)) => Error::new(reason),
-                None => Error::new(cause),
+            ModelOptions::with_all_ops().enable_optimization(false).load(file).map_err(|cause| {
+                match cause.to_string().rsplit_once("operator error: ") {
+                    Some((_, reason)) if reason.contains("operator not supported") => Error::new("no such operator"),
+                    Some((_, reason)) => Error::new(reason),
+                    None => Error::new(cause),
+                }
             })
         })?;
         Ok(Self { model, op: node.op.clone() })

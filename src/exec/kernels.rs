@@ -26,13 +26,19 @@ pub fn limit_to_avx2(limited: bool) {
     AVX2_AT_MOST.store(limited, Ordering::Relaxed);
 }
 
-fn level() -> Level {
+pub fn level() -> Level {
     let best = Level::new();
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     if AVX2_AT_MOST.load(Ordering::Relaxed) {
         return best.as_avx2().map_or(best, Level::Avx2);
     }
     best
+}
+
+/// Whether one register holds a whole vector.
+#[inline(always)]
+pub fn has_wide_registers<S: Simd>(_: S) -> bool {
+    S::f32s::LEN == LANES
 }
 
 /// Takes a result that a kernel writes from front to back.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use fearless_simd::{dispatch, f32x16, prelude::*};
 use fearless_simd_macros::simd;
 
-use super::{LANES, evenly, level, read, write};
+use super::{LANES, evenly, has_wide_registers, level, read, write};
 use crate::exec::buffer::Buffer;
 
 /// The rows of the right side that are multiplied in one go, so that they stay in cache.
@@ -149,11 +149,6 @@ struct Tile<'a> {
     ahead_step: usize,
 }
 
-#[inline(always)]
-fn has_wide_registers<S: Simd>() -> bool {
-    S::f32s::LEN == LANES
-}
-
 #[simd]
 fn run_product<S: Simd>(simd: S, product: &Product<'_>, out: &mut [f32], stride: usize) {
     const WIDEST: usize = TILE_PANELS * LANES;
@@ -178,7 +173,7 @@ fn run_product<S: Simd>(simd: S, product: &Product<'_>, out: &mut [f32], stride:
     let mut first = [0.0; WIDEST];
     // Stands in for the output where its last panel is not full.
     let mut edge = None;
-    for strip in evenly(panel_count, if has_wide_registers::<S>() { TILE_PANELS } else { 1 }) {
+    for strip in evenly(panel_count, if has_wide_registers(simd) { TILE_PANELS } else { 1 }) {
         let columns = strip.start * LANES..width.min(strip.end * LANES);
         let ragged = !columns.len().is_multiple_of(LANES);
         if let Start::Bias(bias) = start {
@@ -203,9 +198,9 @@ fn run_product<S: Simd>(simd: S, product: &Product<'_>, out: &mut [f32], stride:
             // Whole panels that would pass the output's width go to `edge`, which holds the largest tile.
             unsafe {
                 match strip.len() {
-                    4 if has_wide_registers::<S>() => run_band::<S, 4>(simd, &mut tile),
-                    3 if has_wide_registers::<S>() => run_band::<S, 3>(simd, &mut tile),
-                    2 if has_wide_registers::<S>() => run_band::<S, 2>(simd, &mut tile),
+                    4 if has_wide_registers(simd) => run_band::<S, 4>(simd, &mut tile),
+                    3 if has_wide_registers(simd) => run_band::<S, 3>(simd, &mut tile),
+                    2 if has_wide_registers(simd) => run_band::<S, 2>(simd, &mut tile),
                     _ => run_band::<S, 1>(simd, &mut tile),
                 }
             }

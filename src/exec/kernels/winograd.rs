@@ -175,6 +175,7 @@ macro_rules! six {
 }
 
 #[simd]
+#[expect(clippy::needless_range_loop, reason = "the loops transpose")]
 fn transform_filters<S: Simd>(simd: S, taps: &[f32], out: &mut [f32]) {
     let spacing = out.len() / POINTS;
     for (index, taps) in taps.as_chunks::<{ TAPS * LANES }>().0.iter().enumerate() {
@@ -192,6 +193,7 @@ fn transform_filters<S: Simd>(simd: S, taps: &[f32], out: &mut [f32]) {
 }
 
 #[simd]
+#[expect(clippy::needless_range_loop, reason = "the loops transpose")]
 fn transform_input<S: Simd>(
     simd: S,
     grid: &Grid,
@@ -228,6 +230,7 @@ fn transform_input<S: Simd>(
 }
 
 #[simd]
+#[expect(clippy::needless_range_loop, reason = "the loops transpose")]
 fn transform_output<S: Simd>(
     simd: S,
     grid: &Grid,

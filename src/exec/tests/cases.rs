@@ -1,0 +1,79 @@
+//! Folders in the layout of ONNX's own tests: `model.onnx`, and inputs and outputs in `test_data_set_0`.
+
+use std::path::{Path, PathBuf};
+
+use prost::encoding::{bytes as field, int64};
+
+use super::*;
+
+/// The cases in the folder that an environment variable names.
+pub fn folders(variable: &str) -> Vec<PathBuf> {
+    let root = std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} must name a folder of cases"));
+    let mut folders: Vec<_> = std::fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()).collect();
+    folders.sort();
+    folders
+}
+
+/// The stored inputs or outputs of a case.
+pub fn tensors(case: &Path, role: &str) -> Result<Vec<Tensor>> {
+    let read = |index| std::fs::read(case.join(format!("test_data_set_0/{role}_{index}.pb"))).ok();
+    (0..).map_while(read).map(decode_tensor).collect()
+}
+
+/// Reads a `TensorProto` as the only initializer and output of a network.
+fn decode_tensor(mut tensor: Vec<u8>) -> Result<Tensor> {
+    let [mut output, mut graph, mut opset, mut model]: [Vec<u8>; 4] = Default::default();
+    field::encode(8, &b"t".to_vec(), &mut tensor);
+    field::encode(1, &b"t".to_vec(), &mut output);
+    field::encode(5, &tensor, &mut graph);
+    field::encode(12, &output, &mut graph);
+    int64::encode(2, &13, &mut opset);
+    int64::encode(1, &8, &mut model);
+    field::encode(7, &graph, &mut model);
+    field::encode(8, &opset, &mut model);
+    let network = format::onnx::decode(model.into(), None)?;
+    Ok(network[network.main().outputs[0]].constant.clone().unwrap())
+}
+
+/// How the results differ from the stored ones, if they do. An error is a refusal.
+fn difference(case: &Path) -> Result<Option<String>> {
+    let network = format::load(&case.join("model.onnx"))?;
+    let program = Program::new(&network)?;
+    if network.main().inputs.iter().any(|&input| network[input].dtype.is_none()) {
+        bail!("an input is not a tensor");
+    }
+    let outputs = program.run(&sample(tensors(case, "input")?), &mut ())?;
+    let expected = tensors(case, "output")?;
+    assert_eq!(outputs.len(), expected.len(), "{}", case.display());
+    Ok(outputs.iter().zip(&expected).find_map(|(got, expected)| {
+        if (got.dtype(), got.shape()) != (expected.dtype(), expected.shape()) || !got.dtype().is_float() {
+            return (got != expected).then(|| format!("{got:?} instead of {expected:?}"));
+        }
+        let (got, expected) = (got.to_f32(), expected.to_f32());
+        // ONNX's relative tolerance, with room for cancellation among the largest values.
+        let floor = 2e-5 * expected.iter().filter(|x| x.is_finite()).fold(0.0, |peak, x| x.abs().max(peak));
+        let agrees = |a: f32, b: f32| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= floor + 1e-3 * b.abs();
+        let wrong = got.iter().zip(expected.iter()).enumerate().find(|&(_, (&a, &b))| !agrees(a, b));
+        wrong.map(|(index, (a, b))| format!("element {index} is {a} instead of {b}"))
+    }))
+}
+
+#[test]
+#[ignore = "needs ONNX's node tests in the folder that ONNX_NODE_TESTS names"]
+fn onnx_node_tests_pass_or_are_refused() {
+    let (mut passed, mut refused, mut wrong) = (0, 0, Vec::new());
+    for case in folders("ONNX_NODE_TESTS") {
+        let name = case.file_name().unwrap().display();
+        match difference(&case) {
+            Ok(None) => passed += 1,
+            Ok(Some(difference)) => wrong.push(format!("{name}: {difference}")),
+            Err(refusal) => {
+                println!("refused {name}: {refusal}");
+                refused += 1;
+            }
+        }
+    }
+    println!("{passed} passed, {refused} refused, {} wrong", wrong.len());
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+    assert!(passed > 2 * refused, "too many cases are refused");
+}

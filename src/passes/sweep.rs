@@ -23,7 +23,6 @@ pub struct Sweep<'a> {
     floor: usize,
     in_body: bool,
     visited: Vec<bool>,
-    inputs_are_fixed: bool,
     constant_elements: usize,
     constant_elements_at_start: usize,
     changes: Vec<(usize, String)>,
@@ -51,9 +50,7 @@ pub fn sweep(network: &mut Network, passes: &[&[Rule]], keep: &dyn Fn(&str) -> b
     }
     let constant_elements = network.values.iter().filter_map(|value| value.constant.as_ref()).map(Tensor::count).sum();
     let entries = network.entries.clone();
-    let mut inputs = entries.iter().flat_map(|&entry| &network[entry].inputs);
     let mut sweep = Sweep {
-        inputs_are_fixed: inputs.all(|&input| fixed_shape(&network[input]).is_some()),
         visited: vec![false; network.graphs.len()],
         network,
         keep,
@@ -70,10 +67,6 @@ pub fn sweep(network: &mut Network, passes: &[&[Rule]], keep: &dyn Fn(&str) -> b
         sweep.visit(entry, false);
     }
     sweep.changes
-}
-
-fn fixed_shape(value: &Value) -> Option<Vec<usize>> {
-    value.shape.as_ref()?.iter().map(Dim::fixed).collect()
 }
 
 /// What rules may ask.
@@ -122,11 +115,11 @@ impl Sweep<'_> {
 
     /// The shape that a value has on every run.
     ///
-    /// Exporters note the shapes of one traced run, so those count only where no input's shape can vary.
+    /// What a file declares for outputs and inside bodies may be true of one traced run only.
     pub fn known_shape(&self, value: ValueId) -> Option<Vec<usize>> {
-        let given = self.network[value].constant.is_some() || !self.in_body && self.writer(value).is_none();
-        let settled = self.inputs_are_fixed && !self.in_body && !self.is_output(value);
-        fixed_shape(&self.network[value]).filter(|_| given || settled)
+        let Value { shape, constant, .. } = &self.network[value];
+        let is_certain = constant.is_some() || !self.in_body && !self.is_output(value);
+        shape.as_ref().filter(|_| is_certain)?.iter().map(Dim::fixed).collect()
     }
 
     /// The elements of all constants, when the sweep began and now.

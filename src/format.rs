@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::{Format, Network};
 
 /// A network's files as chunks to write in order. Weights are shared, not copied.
@@ -24,15 +24,14 @@ pub fn load(path: &Path) -> Result<Network> {
 
 /// As [`load`], with every file that was read, the network's own first.
 pub fn load_with_files(path: &Path) -> Result<(Network, Vec<PathBuf>)> {
-    let in_file = |error: Error| error.within(path.display());
-    let bytes = file::map(path).map_err(in_file)?;
+    let bytes = file::map(path)?;
     let named_tflite = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tflite"));
     let decoded = if tflite::is_tflite(&bytes) || named_tflite {
         tflite::decode(bytes.clone()).map(|network| (network, Vec::new()))
     } else {
         onnx::decode_file(bytes.clone(), path)
     };
-    let (network, side_files) = decoded.map_err(|error| in_file(file::mistaken_for(&bytes).unwrap_or(error)))?;
+    let (network, side_files) = decoded.map_err(|error| file::mistaken_for(&bytes).unwrap_or(error).within(path.display()))?;
     Ok((network, [vec![path.to_owned()], side_files].concat()))
 }
 

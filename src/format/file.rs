@@ -1,23 +1,18 @@
 //! Maps files, and recognizes those that people take for a network.
 
-use std::fs::{self, File};
 use std::path::Path;
 
 use bytes::Bytes;
-use memmap2::Mmap;
 
-use crate::error::{Error, Result, bail};
+use crate::cache::disk;
+use crate::error::{Error, InFile, Result, bail};
 
 pub(super) fn map(path: &Path) -> Result<Bytes> {
     // Asked before opening, which would wait for ever on a named pipe.
-    if !fs::metadata(path).map_err(Error::new)?.is_file() {
-        bail!("this is a folder or a device, not a file");
+    if !path.metadata().in_file(path)?.is_file() {
+        bail!("{}: this is a folder or a device, not a file", path.display());
     }
-    let file = File::open(path).map_err(Error::new)?;
-    // SAFETY: the map is read-only, and our own exports replace files by renaming. As with any
-    // mapping, another program must not rewrite the file in place while we run.
-    let map = unsafe { Mmap::map(&file) }.map_err(Error::new)?;
-    Ok(Bytes::from_owner(map))
+    disk::map(path)
 }
 
 /// Says so if the bytes stand in for a file that Git LFS has not fetched.

@@ -11,6 +11,8 @@ mod tensor;
 mod value;
 mod wire;
 mod write;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 

@@ -13,7 +13,7 @@ struct Inference<'a> {
     network: &'a mut Network,
     /// By value.
     types: Vec<Option<Type>>,
-    /// By value: whether it is an output of the network with a declared shape, which callers rely on.
+    /// By value: whether it is an output of the network with a declared shape, which stands unless it is wrong.
     promised: Vec<bool>,
 }
 
@@ -34,7 +34,7 @@ pub fn infer_types(network: &mut Network) {
 
 impl Inference<'_> {
     fn graph(&mut self, graph: GraphId) {
-        let nodes = std::mem::take(&mut self.network[graph].nodes);
+        let (nodes, opset) = (std::mem::take(&mut self.network[graph].nodes), self.network.opset());
         for node in &nodes {
             for body in node.bodies() {
                 self.feed(node, body);
@@ -42,7 +42,7 @@ impl Inference<'_> {
             }
             for (slot, output) in node.outputs.iter().enumerate() {
                 let Some(output) = *output else { continue };
-                let found = self.returned(node, slot).or_else(|| dtype::of_output(node, slot, &self.types));
+                let found = self.returned(node, slot).or_else(|| dtype::of_output(node, slot, &self.types, opset));
                 self.set_type(output, found);
                 let shape = shape::of_output(self.network, node, slot);
                 self.set_shape(output, shape);
@@ -59,9 +59,14 @@ impl Inference<'_> {
     }
 
     fn set_shape(&mut self, value: ValueId, found: Option<Vec<Dim>>) {
-        let Some(mut found) = found.filter(|found| found.len() <= MAX_RANK && !self.promised[value.0]) else { return };
+        let Some(mut found) = found.filter(|found| found.len() <= MAX_RANK) else { return };
         let shape = &mut self.network[value].shape;
         let earlier = shape.take().filter(|earlier| earlier.len() == found.len()).unwrap_or_default();
+        let clash = |(a, b): (&Dim, &Dim)| a.fixed().zip(b.fixed()).is_some_and(|(a, b)| a != b);
+        if self.promised[value.0] && earlier.len() == found.len() && !earlier.iter().zip(&found).any(clash) {
+            *shape = Some(earlier);
+            return;
+        }
         for (axis, dim) in found.iter_mut().enumerate() {
             if matches!(*dim, Dim::Unknown) || dim.fixed().is_some_and(|size| size > MAX_SIZE) {
                 *dim = earlier.get(axis).cloned().unwrap_or(Dim::Unknown);

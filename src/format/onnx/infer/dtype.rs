@@ -38,7 +38,7 @@ impl Typed<'_> {
 }
 
 /// `types` is indexed by value. Outputs that come from bodies are left to the caller.
-pub fn of_output(node: &Node, slot: usize, types: &[Option<Type>]) -> Option<Type> {
+pub fn of_output(node: &Node, slot: usize, types: &[Option<Type>], opset: i64) -> Option<Type> {
     let typed = Typed(node, types);
     match (node.domain.as_str(), node.op.as_str()) {
         ("", "Identity") => typed.whole(0),
@@ -51,6 +51,7 @@ pub fn of_output(node: &Node, slot: usize, types: &[Option<Type>]) -> Option<Typ
             None => typed.input(0).map(Type::Container),
             declared => declared,
         },
+        ("", "Dropout") if slot == 1 && opset >= 10 => Some(Type::Tensor(Bool)),
         ("", _) => standard(&typed, slot).map(Type::Tensor),
         ("com.microsoft", _) => microsoft(&typed, slot).map(Type::Tensor),
         ("ai.onnx.ml", _) => classical(&typed, slot).map(Type::Tensor),
@@ -95,8 +96,6 @@ fn standard(typed: &Typed, slot: usize) -> Option<DType> {
         ("OneHot", _) | ("Attention", 2) => typed.input(2),
         ("BatchNormalization", 1..) => typed.input(3),
         ("LinearAttention", 1..) if node.input(3).is_some() => typed.input(3),
-        // The mask became boolean in operator set 10; before, it had the type of the data.
-        ("Dropout", 1) => typed.1[node.output(1)?.0].map(Type::element).or(Some(Bool)),
         // The operands have one type, so any of them tells it.
         ("Add" | "Sub" | "Mul" | "Div" | "MatMul" | "Gemm" | "Conv" | "ConvTranspose" | "PRelu" | "Concat", _) => {
             (0..node.inputs.len()).find_map(|slot| typed.input(slot))

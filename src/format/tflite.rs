@@ -23,7 +23,7 @@ use crate::ir::{Network, Node, TFLITE_DOMAIN, Value, ValueId};
 pub use activations::fuse;
 use kept::{Kept, KeptTensor};
 pub use read::decode;
-pub use translate::executable;
+pub use translate::{executable, unrunnable};
 pub use write::encode;
 
 const IDENTIFIER: &str = "TFL3";

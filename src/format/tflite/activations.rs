@@ -22,7 +22,9 @@ pub fn split(network: &mut Network, node: &mut Node) -> Option<Node> {
 /// The node that does the work of `node` and of the `activation` after it, if one operator can.
 pub fn fuse(node: &Node, activation: &Node) -> Option<Node> {
     let (code, _) = FUSIBLE.into_iter().find(|&(_, op)| op == activation.op)?;
-    let free = takes_fused_activation(&node.op) && node.int(FUSED_ACTIVATION).unwrap_or(0) == 0;
+    // Runtimes from before 2023 ignore the activation of a transposed convolution.
+    let free =
+        takes_fused_activation(&node.op) && node.op != "TRANSPOSE_CONV" && node.int(FUSED_ACTIVATION).unwrap_or(0) == 0;
     free.then(|| {
         Node { outputs: activation.outputs.clone(), ..node.clone() }.with(FUSED_ACTIVATION, Attribute::Int(code))
     })

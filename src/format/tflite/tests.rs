@@ -98,7 +98,8 @@ fn a_tail_that_cannot_run_gives_way_to_its_inputs() {
     network[MAIN].nodes[3].op = "Mystery".to_owned();
     let kept = executable(&network).unwrap();
     assert_eq!(kept.main().outputs, network.main().outputs);
-    assert!(ops(&kept).contains(&"Mystery"));
+    let stuck = [3, 16].map(|position| network.main().nodes[position].id);
+    assert_eq!(unrunnable(&network).unwrap(), stuck.into());
 }
 
 #[test]

@@ -9,7 +9,7 @@ mod windows;
 use std::collections::{HashMap, HashSet};
 
 use crate::error::Result;
-use crate::ir::{Attribute, Format, Graph, Kind, Network, Node, TFLITE_DOMAIN, Value, ValueId};
+use crate::ir::{Attribute, Format, Graph, Kind, Network, Node, NodeId, TFLITE_DOMAIN, Value, ValueId};
 use crate::tensor::{DType, Tensor};
 
 /// The first with Gelu.
@@ -50,6 +50,14 @@ pub fn executable(network: &Network) -> Result<Network> {
         translator.network[entry] = graph;
     }
     Ok(translator.network)
+}
+
+/// The nodes that keep [`executable`]'s result from running.
+pub fn unrunnable(network: &Network) -> Result<HashSet<NodeId>> {
+    let restated = executable(network)?;
+    let is_left =
+        |node: &&Node| node.domain == TFLITE_DOMAIN && restated.linear(node).is_none_or(|l| l.is_transposed());
+    Ok(restated.nodes().filter(is_left).map(|node| node.id).collect())
 }
 
 /// The nodes that cannot be restated, and those that depend on them.

@@ -1,6 +1,5 @@
 //! The operator versions that tell an older runtime to refuse what it would compute wrongly.
 
-use super::options::FUSED_ACTIVATION;
 use super::quantization;
 use crate::ir::operators::tflite::weight_slot;
 use crate::ir::{Network, Node};
@@ -71,7 +70,6 @@ fn weighted(network: &Network, node: &Node) -> Option<i32> {
         ("FULLY_CONNECTED", (I8, _)) => 4,
         ("FULLY_CONNECTED", (F32, I8)) => 3,
         ("TRANSPOSE_CONV", (I16, _)) if is_set("bias_type") => 5,
-        ("TRANSPOSE_CONV", _) if is_set(FUSED_ACTIVATION) => 4,
         ("TRANSPOSE_CONV", _) if node.input(3).is_some() => 3,
         ("TRANSPOSE_CONV", (_, I8)) => 2,
         ("EMBEDDING_LOOKUP", (_, I8 | I4)) if per_channel => 4,

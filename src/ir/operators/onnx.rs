@@ -131,7 +131,7 @@ pub const OPERATORS: &[Operator] = &[
     other("IsNaN"),
     other("LogCumSumExp"),
     other("CumProd"),
-    other("CumSum"),
+    other("CumSum").no_half(),
     other("Det"),
     other("TopK"),
     other("Unique"),
@@ -191,7 +191,7 @@ pub const OPERATORS: &[Operator] = &[
     other("CastLike"),
     other("BitCast").no_half(),
     other("Constant").no_half(),
-    other("ConstantOfShape").no_half(),
+    other("ConstantOfShape"),
     other("EyeLike").no_half(),
     other("OneHot").no_half(),
     other("Bernoulli").no_half(),
@@ -296,6 +296,12 @@ pub const OPERATORS: &[Operator] = &[
     row("com.microsoft.QOrderedMatMul", Kind::Quantized).no_half(),
 ];
 
+/// Whether a Resize can give values beyond those of its input, and so is no [`Kind::Resample`].
+pub(super) fn overshoots(node: &Node) -> bool {
+    let fills = node.text("coordinate_transformation_mode") == Some("tf_crop_and_resize");
+    node.is("Resize") && (fills || node.text("mode") == Some("cubic"))
+}
+
 pub(super) fn clamp_bounds(network: &Network, node: &Node) -> Option<Range> {
     if node.is("Relu") {
         return Some(Range::of(0.0, f32::INFINITY));
@@ -363,4 +369,25 @@ pub fn window(node: &Node, kernel: &[usize]) -> Option<Window> {
         groups: usize::try_from(node.int("group").unwrap_or(1)).ok().filter(|&groups| groups > 0)?,
         transposed: node.is("ConvTranspose"),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+    use crate::ir::{Attribute, Format};
+
+    #[test]
+    fn no_operator_has_two_rows() {
+        assert_eq!(OPERATORS.iter().map(|row| row.name).duplicates().collect_vec(), [""; 0]);
+    }
+
+    #[test]
+    fn only_some_resizing_overshoots() {
+        let resize = Network::new(Format::Onnx).make_node("Resize", &[], &[]);
+        let with = |name, text: &str| overshoots(&resize.clone().with(name, Attribute::Text(text.to_owned())));
+        assert!(with("mode", "cubic") && with("coordinate_transformation_mode", "tf_crop_and_resize"));
+        assert!(!with("mode", "linear"));
+    }
 }

@@ -1,3 +1,189 @@
-//! The plan.
+//! Decides what is quantized and how, then solves for the numbers. Nothing here changes a network.
 
+mod encodings;
 pub mod half;
+mod place;
+pub mod ranges;
+mod solve;
+pub mod weights;
+mod wishes;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::error::Result;
+use crate::ir::{Linear, Network, Node, NodeId, ValueId, Wiring};
+use crate::scheme::{Params, Range, Scheme};
+use crate::settings::{Settings, Strategy};
+use crate::target::{BiasType, Target};
+pub use solve::Quantization;
+pub use weights::{WeightForm, Weights};
+pub use wishes::{find_input, validate};
+
+/// Every decision about one network, each with its reason. It needs no data.
+#[derive(Debug, Clone, Default)]
+pub struct Plan {
+    /// Every node that reads or writes float32.
+    pub nodes: BTreeMap<NodeId, Decision>,
+    /// The nodes whose weights or embedding table are quantized.
+    pub layers: BTreeMap<NodeId, Layer>,
+    pub encodings: Vec<Encoding>,
+    /// Values that exist only as codes: every reader, float or not, sees them rounded.
+    pub stored: BTreeMap<ValueId, EncodingId>,
+    /// The encoding in which a node wants the activation or constant in an input slot.
+    /// Where the value is not stored in just that encoding, it is converted on the way.
+    pub reads: BTreeMap<(NodeId, usize), EncodingId>,
+    /// Stored values whose only reader is a clamp that the writer's kernel can apply, and that clamp's
+    /// output. The two share an encoding.
+    pub absorbed: BTreeMap<ValueId, ValueId>,
+    /// Ranges that overrides set.
+    pub pins: BTreeMap<ValueId, Pin>,
+    /// When false, the entries' float32 inputs and outputs are `stored`, and become codes.
+    pub preserve_type: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Decision {
+    pub compute: Compute,
+    pub reason: String,
+}
+
+/// What a node computes on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Compute {
+    Integer(Scheme),
+    /// Integer weights, and an input that is quantized at each inference.
+    Runtime,
+    /// Floats, with weights that are stored as integers.
+    WeightsOnly,
+    Half,
+    Float,
+}
+
+/// A node with quantized weights. An embedding table counts as a matrix with a row per entry.
+#[derive(Debug, Clone)]
+pub struct Layer {
+    pub linear: Linear,
+    pub is_table: bool,
+    pub form: WeightForm,
+    /// The node and slot that hold or can take the bias: the layer's own, or those of the Add after it.
+    pub bias_site: Option<(NodeId, usize)>,
+    pub weight: ValueId,
+    pub bias: Option<ValueId>,
+    pub bias_type: BiasType,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EncodingId(pub usize);
+
+/// One scale and offset, shared by the tensors that are tied together.
+#[derive(Debug, Clone)]
+pub struct Encoding {
+    pub scheme: Scheme,
+    /// The values whose ranges it must cover; never empty.
+    pub members: Vec<ValueId>,
+    /// Dictated by a kernel.
+    pub fixed: Option<Params>,
+    pub pin: Option<Pin>,
+}
+
+/// A range from an override.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Pin {
+    pub range: Range,
+    /// The override's position, from 0.
+    pub index: usize,
+}
+
+/// What measuring has taught, beyond the settings.
+#[derive(Debug, Clone, Default)]
+pub struct Findings {
+    /// Values that no sample reached, or that never held a finite number.
+    pub unmeasured: BTreeSet<ValueId>,
+    /// Nodes that need more precision than the settings give them, with the reason.
+    pub raised: BTreeMap<NodeId, (Scheme, String)>,
+}
+
+impl Plan {
+    /// Fails where an override matches nothing, or the target cannot run what is asked.
+    pub fn new(network: &Network, settings: &Settings, target: &Target, findings: &Findings) -> Result<Self> {
+        let wiring = Wiring::new(network);
+        let wishes = wishes::Wishes::resolve(network, &wiring, settings, target, findings)?;
+        let preserve_type = settings.quantize.preserve_type;
+        // Arm NN quantizes from end to end, and so do the two modes that follow it most closely.
+        let end_to_end = !preserve_type || settings.refine.strategy == Some(Strategy::Static);
+        let site = Site { network, wiring: &wiring, target, wishes: &wishes, findings };
+        let mut plan = Self { pins: wishes.pins.clone(), preserve_type, ..Self::default() };
+        plan.nodes = place::decide(&site, end_to_end)?;
+        encodings::assign(&site, &mut plan);
+        plan.layers = place::layers(&site, &plan);
+        Ok(plan)
+    }
+
+    pub fn compute(&self, node: &Node) -> Compute {
+        self.nodes.get(&node.id).map_or(Compute::Float, |decision| decision.compute)
+    }
+
+    /// The encoding of an integer layer's input.
+    pub fn layer_input(&self, node: NodeId) -> Option<EncodingId> {
+        self.reads.get(&(node, self.layers.get(&node)?.linear.input_slot)).copied()
+    }
+
+    /// The activations whose ranges decide some scale.
+    pub fn ranged_values<'a>(&'a self, network: &'a Network) -> impl Iterator<Item = ValueId> {
+        let free = self.encodings.iter().filter(|encoding| encoding.fixed.is_none() && encoding.pin.is_none());
+        free.flat_map(|encoding| encoding.members.iter().copied()).filter(|&value| network[value].constant.is_none())
+    }
+}
+
+impl Compute {
+    pub fn scheme(self) -> Option<Scheme> {
+        if let Self::Integer(scheme) = self { Some(scheme) } else { None }
+    }
+}
+
+impl std::fmt::Display for Compute {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Integer(scheme) => scheme.fmt(f),
+            Self::Runtime => f.write_str("runtime"),
+            Self::WeightsOnly => f.write_str("weights-only"),
+            Self::Half => Scheme::Float16.fmt(f),
+            Self::Float => Scheme::Float32.fmt(f),
+        }
+    }
+}
+
+/// What the steps of planning all read.
+struct Site<'a> {
+    network: &'a Network,
+    wiring: &'a Wiring<'a>,
+    target: &'a Target,
+    wishes: &'a wishes::Wishes,
+    findings: &'a Findings,
+}
+
+impl Site<'_> {
+    /// The float32 data inputs of a node, without a layer's weights.
+    fn operands(&self, node: &Node) -> Vec<(usize, ValueId)> {
+        let input_slot = self.network.linear(node).map(|linear| linear.input_slot);
+        let is_operand = |&(slot, value): &(usize, ValueId)| {
+            self.network[value].is_f32() && input_slot.is_none_or(|input_slot| slot == input_slot)
+        };
+        node.data_inputs().filter(is_operand).collect()
+    }
+
+    /// The float32 outputs of a node.
+    fn results(&self, node: &Node) -> impl Iterator<Item = ValueId> {
+        node.output_values().filter(|&value| self.network[value].is_f32())
+    }
+
+    /// The float32 inputs and outputs of the entries.
+    fn boundary(&self) -> (Vec<ValueId>, Vec<ValueId>) {
+        let entries = || self.network.entries.iter().map(|&entry| &self.network[entry]);
+        let is_f32 = |value: &ValueId| self.network[*value].is_f32();
+        (
+            entries().flat_map(|graph| &graph.inputs).copied().filter(is_f32).collect(),
+            entries().flat_map(|graph| &graph.outputs).copied().filter(is_f32).collect(),
+        )
+    }
+}

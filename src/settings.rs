@@ -140,7 +140,7 @@ table! {
         op: Option<String> = None,
         /// The range of the tensors, or of the nodes' outputs, as `[min, max]`.
         range: Option<[f32; 2]> = None,
-        /// The scheme of the nodes, or of the nodes that write the tensors. `Float32` leaves them float.
+        /// The scheme of the nodes, or of those that write and read the tensors. `Float32` leaves them float.
         scheme: Option<Scheme> = None,
         /// Bits per weight: 8 or 4.
         weight_bits: Option<u8> = None,

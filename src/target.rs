@@ -1,1 +1,211 @@
-//! The target module.
+//! What a runtime can run, as data: built-in TOML files, or a user's own.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::error::{Error, InFile, Result, nearest};
+use crate::ir::{Format, Node};
+use crate::scheme::{Params, Scheme};
+use crate::settings::{Activations, Granularity};
+
+macro_rules! built_in {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("target/", $name, ".toml")))),*] };
+}
+
+const BUILT_IN: &[(&str, &str)] = built_in![
+    "onnxruntime",
+    "onnxruntime-vnni",
+    "onnxruntime-arm",
+    "openvino",
+    "tensorrt",
+    "qnn",
+    "litert",
+    "tflite-micro",
+    "armnn",
+    "ethos-u"
+];
+
+/// One runtime's rules. Operators go by their names in the network's format.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Target {
+    #[serde(skip)]
+    pub name: String,
+    /// The built-in target that supplies the keys left out.
+    #[serde(default)]
+    pub extends: Option<String>,
+    pub format: Format,
+    /// The schemes that it runs; the first is the default.
+    pub schemes: Vec<Scheme>,
+    /// Schemes that load and give the right values, but in float kernels.
+    #[serde(default)]
+    pub emulated_schemes: Vec<Scheme>,
+    /// A signed tensor with several readers keeps its neighbours out of integer kernels.
+    #[serde(default)]
+    pub signed_branches_unfused: bool,
+    pub activations: Vec<Activations>,
+    pub weight_bits: Vec<u8>,
+    pub granularities: Vec<Granularity>,
+    /// The block sizes that it runs; empty for any.
+    #[serde(default)]
+    pub block_sizes: Vec<usize>,
+    /// Blocks may have a zero point.
+    #[serde(default)]
+    pub block_zero_points: bool,
+    /// 4-bit weights run only with float activations.
+    #[serde(default)]
+    pub four_bit_needs_float: bool,
+    /// 4-bit weights of integer layers are cast to 8 bits as the network loads.
+    #[serde(default)]
+    pub widens_four_bit: bool,
+    pub placement: Placement,
+    /// It has no float kernels.
+    #[serde(default)]
+    pub integer_only: bool,
+    /// Operators with 8-bit kernels.
+    pub kernels: Vec<String>,
+    /// Those of `kernels` that have no 16-bit form.
+    #[serde(default)]
+    pub no_16_bit: Vec<String>,
+    /// Integer kernels that can write floats.
+    #[serde(default)]
+    pub float_output: Vec<String>,
+    /// Operators that can measure their input's range at inference.
+    #[serde(default)]
+    pub runtime_kernels: Vec<String>,
+    /// Operators, besides those that only move data, whose inputs and output share a scale.
+    #[serde(default)]
+    pub same_scale: Vec<String>,
+    /// Operators whose weights have one scale for all channels.
+    #[serde(default)]
+    pub per_tensor_weights: Vec<String>,
+    #[serde(default)]
+    pub fixed_outputs: Vec<FixedOutput>,
+    /// Embedding tables get a scale per row and are read as floats.
+    #[serde(default)]
+    pub row_tables: bool,
+    /// Neighbouring products are added in 16 bits, as on x86 without VNNI.
+    #[serde(default)]
+    pub saturates: bool,
+    pub bias: BiasType,
+    /// The bias beside 16-bit activations.
+    pub wide_bias: BiasType,
+    /// The least width of an activation's range.
+    #[serde(default)]
+    pub least_range: f32,
+    /// What the precision search turns a node into. Without it, there is no search.
+    #[serde(default)]
+    pub raise_to: Option<Scheme>,
+}
+
+/// Which operators, besides weighted layers, run in integers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Placement {
+    /// Those between two integer layers, where floats would cost two conversions.
+    BetweenLayers,
+    /// All that have a kernel.
+    Everywhere,
+    /// None: the runtime spreads the layers' input scales itself.
+    Inputs,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BiasType {
+    Float32,
+    Int32,
+    Int64,
+}
+
+/// An output scale that a kernel dictates.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FixedOutput {
+    pub ops: Vec<String>,
+    pub schemes: Vec<Scheme>,
+    pub scale: f32,
+    pub offset: i32,
+}
+
+impl Target {
+    /// A built-in target by name, a file by its `.toml` path, or the format's default.
+    pub fn resolve(written: Option<&Path>, format: Format) -> Result<Self> {
+        let default = if format == Format::Onnx { "onnxruntime" } else { "litert" };
+        let target = Self::read(written.unwrap_or(Path::new(default))).map_err(|e| e.at_key("quantize.target"))?;
+        if target.format != format {
+            let message = format!("the target `{}` runs another format than this network's", target.name);
+            return Err(Error::new(message).with_help(format!("use `{default}`")).at_key("quantize.target"));
+        }
+        Ok(target)
+    }
+
+    fn read(written: &Path) -> Result<Self> {
+        let name = written.file_name().unwrap_or_default().to_string_lossy();
+        let (name, table) = if written.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+            let bytes = std::fs::read(written).in_file(written)?;
+            let text = encoding_rs::UTF_8.decode(&bytes).0;
+            let table = text.parse().map_err(|error: toml::de::Error| {
+                let span = error.span().unwrap_or_default();
+                Error::new(error.message()).at_span(&written.display().to_string(), &text, span, "here")
+            })?;
+            (name.into_owned(), with_base(table)?)
+        } else {
+            (name.to_lowercase(), built_in(&written.to_string_lossy())?)
+        };
+        let target: Self = table.try_into().in_file(written)?;
+        let usable = |fixed: &FixedOutput| fixed.scale.is_normal() && fixed.scale > 0.0;
+        if target.schemes.is_empty() || !target.fixed_outputs.iter().all(usable) {
+            return Err("a target needs at least one scheme, and fixed scales above zero").in_file(written);
+        }
+        Ok(Self { name, ..target })
+    }
+
+    pub fn has_kernel(&self, node: &Node, scheme: Scheme) -> bool {
+        self.kernels.contains(&node.op) && !(scheme.is_16_bit_integer() && self.no_16_bit.contains(&node.op))
+    }
+
+    pub fn fixed_output(&self, node: &Node, scheme: Scheme) -> Option<Params> {
+        let applies = |fixed: &&FixedOutput| fixed.ops.contains(&node.op) && fixed.schemes.contains(&scheme);
+        self.fixed_outputs.iter().find(applies).map(|fixed| Params { scheme, scale: fixed.scale, offset: fixed.offset })
+    }
+}
+
+fn built_in(name: &str) -> Result<toml::Table> {
+    let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
+        let known = nearest(name, BUILT_IN.iter().map(|(known, _)| *known), BUILT_IN.len());
+        return Err(Error::new(format!("there is no target `{name}`"))
+            .with_help(format!("write one of {known}, or the path of a .toml file")));
+    };
+    with_base(text.parse().map_err(Error::new)?)
+}
+
+fn with_base(own: toml::Table) -> Result<toml::Table> {
+    let mut table = own.get("extends").and_then(toml::Value::as_str).map(built_in).transpose()?.unwrap_or_default();
+    table.extend(own);
+    Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_target_loads_and_can_raise_to_what_it_runs() {
+        for (name, _) in BUILT_IN {
+            let target = Target::read(Path::new(name)).unwrap();
+            let runs = |scheme| target.schemes.contains(&scheme) || scheme == Scheme::Float32 && !target.integer_only;
+            assert!(target.raise_to.is_none_or(runs), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_users_file_changes_only_its_own_keys() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("board.toml");
+        std::fs::write(&path, "\u{feff}extends = 'onnxruntime'\r\nsaturates = false\r\n").unwrap();
+        let target = Target::resolve(Some(&path), Format::Onnx).unwrap();
+        assert_eq!((target.name.as_str(), target.saturates, target.row_tables), ("board.toml", false, true));
+    }
+}

@@ -1,0 +1,138 @@
+//! Turns a plan and ranges into numbers: scales, offsets, weight codes and biases.
+
+use std::collections::BTreeMap;
+
+use rayon::prelude::*;
+
+use super::weights::{Grid, Matrix, Weights};
+use super::{EncodingId, Layer, Plan, ranges};
+use crate::error::Result;
+use crate::ir::{Network, Node, NodeId, ValueId};
+use crate::scheme::{Params, Range, Scheme};
+use crate::target::{BiasType, Target};
+use crate::tensor::{DType, Tensor};
+
+/// A bias takes at most half of an int32, which leaves the rest to the products and to corrections.
+const BIAS_CODES: f32 = (1u32 << 30) as f32;
+/// Fixed-point kernels refuse a much smaller factor from sums to output codes.
+const LEAST_MULTIPLIER: f32 = 1.0 / (1u32 << 26) as f32;
+
+/// The numbers of one plan.
+#[derive(Debug, Clone)]
+pub struct Quantization {
+    /// By encoding.
+    pub ranges: Vec<Range>,
+    pub params: Vec<Params>,
+    /// For each of the plan's layers.
+    pub weights: BTreeMap<NodeId, Weights>,
+}
+
+impl std::ops::Index<EncodingId> for Quantization {
+    type Output = Params;
+    fn index(&self, id: EncodingId) -> &Params {
+        &self.params[id.0]
+    }
+}
+
+impl Quantization {
+    /// Solves the encodings from the activations' ranges, and rounds every weight to its nearest code.
+    pub fn nearest(
+        network: &Network,
+        plan: &Plan,
+        target: &Target,
+        range_of: &(dyn Fn(ValueId, Scheme) -> Range + Sync),
+    ) -> Result<Self> {
+        let solve = |encoding: &super::Encoding| {
+            if let Some(fixed) = encoding.fixed {
+                return (fixed.span(), fixed);
+            }
+            let of_member = |&member: &ValueId| match &network[member].constant {
+                Some(constant) => ranges::of_constant(constant),
+                None => range_of(member, encoding.scheme),
+            };
+            let covering = || encoding.members.iter().map(of_member).fold(Range::EMPTY, Range::union);
+            let mut range = encoding.pin.map_or_else(covering, |pin| pin.range);
+            if range.magnitude() > 0.0 && range.magnitude() < target.least_range {
+                range.max = range.max.max(range.min.min(0.0) + target.least_range);
+            }
+            (range, encoding.scheme.params_of_valid(range))
+        };
+        let (ranges, params) = plan.encodings.par_iter().map(solve).unzip();
+        let mut solved = Self { ranges, params, weights: BTreeMap::new() };
+        let nodes: Vec<_> = network.nodes().filter_map(|node| Some((node, plan.layers.get(&node.id)?))).collect();
+        let round = |&(node, layer): &(&Node, &Layer)| {
+            let rounded = solved.round_nearest(network, plan, node, layer);
+            Ok((node.id, rounded.map_err(|error| error.within(format!("node `{}`", network.label(node))))?))
+        };
+        solved.weights = nodes.par_iter().map(round).collect::<Result<_>>()?;
+        Ok(solved)
+    }
+
+    fn round_nearest(&self, network: &Network, plan: &Plan, node: &Node, layer: &Layer) -> Result<Weights> {
+        let (grid, matrix) = (layer.grid(), Matrix::stored(&layer.linear, layer.float_weights(network)));
+        let bias = layer.float_bias(network);
+        let mut floors = self.scale_floors(plan, node, bias.as_deref());
+        grid.level(&matrix, &mut floors);
+        let weights = Weights::by_strips(&layer.linear, &grid, &matrix, |first, strip| {
+            let mut steps = Vec::new();
+            for (row, &floor) in strip.chunks_exact_mut(grid.columns).zip(&floors[first..]) {
+                for span in &grid.spans {
+                    let step = grid.fit(&row[span.clone()], floor, [1.0; 2]);
+                    grid.round(&mut row[span.clone()], step);
+                    steps.push(step);
+                }
+            }
+            steps
+        })?;
+        Ok(Weights { bias, ..weights })
+    }
+
+    /// For each matrix row, the least weight scale at which the bias and the kernel's multiplier fit.
+    pub fn scale_floors(&self, plan: &Plan, node: &Node, bias: Option<&[f32]>) -> Vec<f32> {
+        let rows = plan.layers[&node.id].linear.rows();
+        let Some(input) = plan.layer_input(node.id).map(|id| self[id].scale) else { return vec![0.0; rows] };
+        let output = node.output(0).and_then(|output| plan.stored.get(&output)).map_or(0.0, |&id| self[id].scale);
+        let mut floors = vec![output / input * LEAST_MULTIPLIER; rows];
+        // A runtime may turn a float bias into int32 itself, so that has to fit too.
+        let codes = if plan.layers[&node.id].bias_type == BiasType::Int64 { BIAS_CODES * 256.0 } else { BIAS_CODES };
+        for (channel, bias) in bias.unwrap_or_default().iter().enumerate() {
+            floors[channel % rows] = floors[channel % rows].max(bias.abs() / input / codes);
+        }
+        floors
+    }
+
+    /// An integer bias and each output channel's scale, for a layer that has one.
+    pub fn bias_codes(&self, plan: &Plan, node: NodeId) -> Option<(Tensor, Vec<f32>)> {
+        let (dtype, limit) = match plan.layers[&node].bias_type {
+            BiasType::Float32 => return None,
+            BiasType::Int32 => (DType::I32, f64::from(i32::MAX)),
+            BiasType::Int64 => (DType::I64, i64::MAX as f64),
+        };
+        let (weights, input) = (&self.weights[&node], self[plan.layer_input(node)?].scale);
+        let bias = weights.bias.as_ref()?;
+        let scales: Vec<_> = weights.steps.iter().cycle().take(bias.len()).map(|step| step.scale * input).collect();
+        let code = |(&bias, &scale): (&f32, &f32)| (f64::from(bias) / f64::from(scale)).round_ties_even().clamp(-limit, limit);
+        Some((Tensor::vector(bias.iter().zip(&scales).map(code).collect()).cast(dtype)?, scales))
+    }
+
+    /// A constant operand's codes, in the encoding's storage type.
+    pub fn constant_codes(&self, constant: &Tensor, encoding: EncodingId) -> Tensor {
+        let params = self[encoding];
+        let codes = constant.to_f32().iter().map(|&value| params.quantize(value)).collect();
+        Tensor::from_vec(constant.shape(), codes).cast(params.scheme.dtype()).expect("schemes are stored as numbers")
+    }
+}
+
+impl Layer {
+    pub fn grid(&self) -> Grid {
+        Grid::new(&self.linear, self.form)
+    }
+
+    pub fn float_weights<'a>(&self, network: &'a Network) -> &'a Tensor {
+        network[self.weight].constant.as_ref().expect("a layer's weights are constant")
+    }
+
+    pub fn float_bias(&self, network: &Network) -> Option<Vec<f32>> {
+        Some(network[self.bias?].constant.as_ref()?.to_f32().into_owned())
+    }
+}

@@ -1,0 +1,273 @@
+//! ONNX's QDQ form: QuantizeLinear and DequantizeLinear around float operators, which runtimes fuse.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::edges::{self, Dialect, Draft};
+use super::half;
+use crate::error::Result;
+use crate::format::onnx::dtype_code;
+use crate::ir::{Attribute, Linear, Network, Node, NodeId, Value, ValueId, Wiring};
+use crate::passes::upgrade_opset;
+use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization, WeightForm, Weights};
+use crate::settings::Granularity;
+use crate::target::Target;
+use crate::tensor::{DType, Tensor};
+
+/// The first opset with 4-bit and 16-bit codes and with blocks.
+const WIDE_OPSET: i64 = 21;
+
+struct Qdq<'a> {
+    plan: &'a Plan,
+    quantization: &'a Quantization,
+    target: &'a Target,
+    /// Inputs of clamps that the codes' own limits make needless.
+    needless_clamps: BTreeSet<ValueId>,
+    scales: HashMap<EncodingId, [ValueId; 2]>,
+    /// Codes already stored, so that layers which share weights go on sharing them.
+    codes: HashMap<ValueId, Vec<ValueId>>,
+    /// Biases for the Add after a MatMul, by that Add.
+    biases: HashMap<NodeId, (usize, ValueId)>,
+}
+
+pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, target: &Target) -> Result<Network> {
+    let wiring = Wiring::new(network);
+    let is_needless = |(&unclamped, &clamped): (&ValueId, &ValueId)| {
+        let params = quantization[plan.stored[&clamped]];
+        let bounds = network.clamp_bounds(wiring.writer(clamped)?)?;
+        ((params.quantize(bounds.min), params.quantize(bounds.max)) == params.scheme.codes()).then_some(unclamped)
+    };
+    let needless_clamps = plan.absorbed.iter().filter_map(is_needless).collect();
+    let (scales, codes, biases) = Default::default();
+    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases };
+    let mut lowered = edges::rewrite(network, plan, &mut qdq);
+
+    let is_narrow = |layer: &Layer| layer.form.bits == 4 || layer.form.granularity == Granularity::Block;
+    let is_wide = plan.encodings.iter().any(|encoding| encoding.scheme.is_16_bit_integer());
+    let halves: BTreeSet<_> = network.nodes().filter(|n| plan.compute(n) == Compute::Half).map(|n| n.id).collect();
+    if !halves.is_empty() {
+        half::convert(&mut lowered, &halves, plan.preserve_type)?;
+    }
+    if is_wide || plan.layers.values().any(is_narrow) {
+        upgrade_opset(&mut lowered, WIDE_OPSET)?;
+    }
+    Ok(lowered)
+}
+
+/// A constant named after another value.
+fn constant(draft: &mut Draft, after: ValueId, suffix: &str, tensor: Tensor) -> ValueId {
+    let name = format!("{}_{suffix}", draft.network[after].name);
+    draft.network.add_constant(name, tensor)
+}
+
+/// Lays a node whose one output, of a shape that we need not know, is named after another value.
+fn compute(draft: &mut Draft, op: &str, inputs: &[ValueId], (after, suffix): (ValueId, &str), dtype: DType) -> ValueId {
+    let output = draft.network.add_value(Value::new(format!("{}_{suffix}", draft.network[after].name), dtype));
+    let node = draft.emit(op, inputs, &[output]);
+    if op == "Cast" {
+        node.set_attribute("to", Attribute::Int(dtype_code(dtype)));
+    }
+    output
+}
+
+fn stored_as(tensor: Tensor, dtype: DType) -> Tensor {
+    tensor.cast(dtype).expect("codes are numbers")
+}
+
+/// A scale or zero point for each step of a layer, shaped as DequantizeLinear wants them.
+fn per_step(linear: &Linear, form: WeightForm, values: Vec<f32>) -> Tensor {
+    match form.granularity {
+        Granularity::Tensor => Tensor::scalar(values[0]),
+        Granularity::Channel => Tensor::vector(values),
+        Granularity::Block => {
+            let mut blocks = linear.clone();
+            blocks.shape[linear.axes[linear.axes.len() - 1]] = linear.group_inputs().div_ceil(form.block_size);
+            blocks.to_stored(&Tensor::vector(values))
+        }
+    }
+}
+
+impl Qdq<'_> {
+    fn scale_and_offset(&mut self, draft: &mut Draft, value: ValueId, encoding: EncodingId) -> [ValueId; 2] {
+        let params = self.quantization[encoding];
+        *self.scales.entry(encoding).or_insert_with(|| {
+            let offset = stored_as(Tensor::scalar(params.offset), params.scheme.dtype());
+            [constant(draft, value, "scale", Tensor::scalar(params.scale)), constant(draft, value, "zero_point", offset)]
+        })
+    }
+
+    /// The weights' codes as a constant, in the layout of `linear`.
+    fn weight_codes(&mut self, draft: &mut Draft, layer: &Layer, linear: &Linear, weights: &Weights) -> ValueId {
+        let turned = || linear.to_stored(&layer.linear.to_matrix(&weights.codes));
+        let codes = if *linear == layer.linear { weights.codes.clone() } else { turned() };
+        let codes = stored_as(codes, if layer.form.bits == 4 { DType::I4 } else { DType::I8 });
+        let earlier = self.codes.entry(layer.weight).or_default();
+        let same = earlier.iter().copied().find(|&known| draft.network[known].constant.as_ref() == Some(&codes));
+        // ONNX Runtime does not fuse blocks that two nodes read.
+        same.filter(|_| layer.form.granularity != Granularity::Block)
+            .unwrap_or_else(|| *earlier.push_mut(constant(draft, layer.weight, "quantized", codes)))
+    }
+
+    fn widened(draft: &mut Draft, layer: &Layer, codes: ValueId) -> ValueId {
+        if layer.form.bits == 8 { codes } else { compute(draft, "Cast", &[codes], (codes, "int8"), DType::I8) }
+    }
+
+    fn weight_scales(draft: &mut Draft, layer: &Layer, linear: &Linear, weights: &Weights) -> ValueId {
+        let scales = per_step(linear, layer.form, weights.steps.iter().map(|step| step.scale).collect());
+        constant(draft, layer.weight, "scale", scales)
+    }
+
+    fn dequantized_weights(&mut self, draft: &mut Draft, node: &Node, linear: &Linear) -> ValueId {
+        let (layer, weights) = (&self.plan.layers[&node.id], &self.quantization.weights[&node.id]);
+        let mut codes = self.weight_codes(draft, layer, linear, weights);
+        if self.target.widens_four_bit && self.plan.compute(node).scheme().is_some() {
+            codes = Self::widened(draft, layer, codes);
+        }
+        let scales = Self::weight_scales(draft, layer, linear, weights);
+        let zeros = per_step(linear, layer.form, weights.steps.iter().map(|step| step.zero).collect());
+        let zeros = stored_as(stored_as(zeros, DType::I8), draft.network[codes].dtype.unwrap_or(DType::I8));
+        let zeros = constant(draft, layer.weight, "zero_point", zeros);
+        let floats = draft.network.add_value(Value::new(draft.network[layer.weight].name.clone(), DType::F32));
+        let node = draft.emit("DequantizeLinear", &[codes, scales, zeros], &[floats]);
+        match layer.form.granularity {
+            Granularity::Tensor => {}
+            Granularity::Channel => node.set_attribute("axis", Attribute::Int(linear.axes[0] as i64)),
+            Granularity::Block => {
+                node.set_attribute("axis", Attribute::Int(linear.axes[linear.axes.len() - 1] as i64));
+                node.set_attribute("block_size", Attribute::Int(layer.form.block_size as i64));
+            }
+        }
+        floats
+    }
+
+    fn bias(&mut self, draft: &mut Draft, node: &Node) -> Option<ValueId> {
+        let layer = &self.plan.layers[&node.id];
+        let values = self.quantization.weights[&node.id].bias.clone()?;
+        let name = layer.bias.map_or_else(|| format!("{}_bias", draft.network.label(node)), |b| draft.network[b].name.clone());
+        let Some((codes, scales)) = self.quantization.bias_codes(self.plan, node.id) else {
+            let shape = layer.bias.and_then(|bias| Some(draft.network[bias].constant.as_ref()?.shape().to_vec()));
+            return Some(draft.network.add_constant(name, Tensor::from_vec(shape.unwrap_or(vec![values.len()]), values)));
+        };
+        let floats = draft.network.add_value(Value::new(name, DType::F32));
+        let per_tensor = layer.form.granularity == Granularity::Tensor;
+        let scales = if per_tensor { Tensor::scalar(scales[0]) } else { Tensor::vector(scales) };
+        let inputs = [constant(draft, floats, "quantized", codes), constant(draft, floats, "scale", scales)];
+        let dequantize = draft.emit("DequantizeLinear", &inputs, &[floats]);
+        if !per_tensor {
+            dequantize.set_attribute("axis", Attribute::Int(0));
+        }
+        Some(floats)
+    }
+
+    /// Looks codes and scales up apart, so that no runtime turns the whole table into floats.
+    fn table(&mut self, draft: &mut Draft, mut node: Node, layer: &Layer, output: ValueId) {
+        let weights = &self.quantization.weights[&node.id];
+        let scales = Tensor::from_vec([weights.steps.len(), 1], weights.steps.iter().map(|step| step.scale).collect());
+        let scales = constant(draft, layer.weight, "scale", scales);
+        let indices = node.input(layer.linear.input_slot).unwrap_or(output);
+        let codes = draft.derive(output, "quantized", DType::I8);
+        node.set_input(layer.linear.weight_slot, self.weight_codes(draft, layer, &layer.linear, weights));
+        node.outputs = vec![Some(codes)];
+        draft.nodes.push(node);
+        let floats = compute(draft, "Cast", &[codes], (output, "codes"), DType::F32);
+        let scales = compute(draft, "Gather", &[scales, indices], (output, "scales"), DType::F32);
+        draft.emit("Mul", &[floats, scales], &[output]);
+    }
+
+    /// A dense layer as a plain product and an Add, the one form that runtimes fuse without calibrated inputs.
+    fn product(&mut self, draft: &mut Draft, node: &Node, layer: &Layer, [input, output]: [ValueId; 2]) {
+        let linear = Linear { shape: vec![layer.linear.columns(), layer.linear.rows()], axes: vec![1, 0], ..layer.linear.clone() };
+        let bias = layer.linear.bias_slot.and_then(|_| self.bias(draft, node));
+        let product = if bias.is_some() { draft.derive(output, "product", DType::F32) } else { output };
+        if self.plan.compute(node) == Compute::Runtime {
+            let weights = &self.quantization.weights[&node.id];
+            let codes = self.weight_codes(draft, layer, &linear, weights);
+            let codes = Self::widened(draft, layer, codes);
+            let weight_scales = Self::weight_scales(draft, layer, &linear, weights);
+            let [quantized, scale, zero] = Self::quantize_at_runtime(draft, input);
+            let scales = compute(draft, "Mul", &[scale, weight_scales], (output, "scales"), DType::F32);
+            let sums = compute(draft, "MatMulInteger", &[quantized, codes, zero], (output, "sums"), DType::I32);
+            draft.nodes.last_mut().into_iter().for_each(|laid| laid.name.clone_from(&node.name));
+            let floats = compute(draft, "Cast", &[sums], (output, "unscaled"), DType::F32);
+            draft.emit("Mul", &[floats, scales], &[product]);
+        } else {
+            let weights = self.dequantized_weights(draft, node, &linear);
+            draft.emit("MatMul", &[input, weights], &[product]).name.clone_from(&node.name);
+        }
+        if let Some(bias) = bias {
+            draft.emit("Add", &[product, bias], &[output]);
+        }
+    }
+
+    /// Sibling layers sit close together, so looking a little way back finds a conversion to share.
+    fn quantize_at_runtime(draft: &mut Draft, input: ValueId) -> [ValueId; 3] {
+        let is_ours = |node: &&Node| node.is("DynamicQuantizeLinear") && node.input(0) == Some(input);
+        let shared = draft.nodes.iter().rev().take(256).find(is_ours);
+        shared.and_then(|node| Some([node.output(0)?, node.output(1)?, node.output(2)?])).unwrap_or_else(|| {
+            let name = draft.network[input].name.clone();
+            let outputs = [("quantized", DType::U8), ("scale", DType::F32), ("zero_point", DType::U8)]
+                .map(|(suffix, dtype)| draft.network.add_value(Value::new(format!("{name}_{suffix}"), dtype)));
+            draft.emit("DynamicQuantizeLinear", &[input], &outputs);
+            outputs
+        })
+    }
+}
+
+impl Dialect for Qdq<'_> {
+    fn quantize(&mut self, draft: &mut Draft, floats: ValueId, encoding: EncodingId) -> ValueId {
+        if let Some(values) = &draft.network[floats].constant {
+            let codes = self.quantization.constant_codes(values, encoding);
+            return constant(draft, floats, "quantized", codes);
+        }
+        let [scale, offset] = self.scale_and_offset(draft, floats, encoding);
+        let codes = draft.derive(floats, "quantized", self.quantization[encoding].scheme.dtype());
+        draft.emit("QuantizeLinear", &[floats, scale, offset], &[codes]);
+        codes
+    }
+
+    fn dequantize(&mut self, draft: &mut Draft, original: ValueId, codes: ValueId, encoding: EncodingId) -> ValueId {
+        let [scale, offset] = self.scale_and_offset(draft, original, encoding);
+        let floats = draft.derive(original, "dequantized", DType::F32);
+        draft.emit("DequantizeLinear", &[codes, scale, offset], &[floats]);
+        floats
+    }
+
+    fn receive(&mut self, draft: &mut Draft, input: ValueId, encoding: EncodingId) -> ValueId {
+        draft.network[input].dtype = Some(self.quantization[encoding].scheme.dtype());
+        input
+    }
+
+    fn fuses_clamp(&self, unclamped: ValueId) -> bool {
+        self.needless_clamps.contains(&unclamped)
+    }
+
+    fn node(&mut self, draft: &mut Draft, mut node: Node) {
+        if node.input(0).is_some_and(|input| self.fuses_clamp(input)) {
+            return;
+        }
+        for output in node.outputs.iter_mut().flatten().filter(|output| self.fuses_clamp(**output)) {
+            *output = self.plan.absorbed[output];
+        }
+        if let Some((slot, bias)) = self.biases.remove(&node.id) {
+            node.set_input(slot, bias);
+        }
+        let layer = self.plan.layers.get(&node.id);
+        let ends = layer.and_then(|layer| Some((layer, [node.input(layer.linear.input_slot)?, node.output(0)?])));
+        let Some((layer, ends)) = ends else { return draft.nodes.push(node) };
+        if let Some((adder, slot)) = layer.bias_site.filter(|(adder, _)| *adder != node.id) {
+            let bias = self.bias(draft, &node);
+            self.biases.extend(bias.map(|bias| (adder, (slot, bias))));
+        }
+        if layer.is_table {
+            self.table(draft, node, layer, ends[1]);
+        } else if layer.linear.window.is_none() && self.plan.compute(&node).scheme().is_none() {
+            self.product(draft, &node, layer, ends);
+        } else {
+            let weights = self.dequantized_weights(draft, &node, &layer.linear);
+            node.set_input(layer.linear.weight_slot, weights);
+            if let Some((slot, bias)) = layer.linear.bias_slot.and_then(|slot| Some((slot, self.bias(draft, &node)?))) {
+                node.set_input(slot, bias);
+            }
+            draft.nodes.push(node);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Statistics of each channel of some activations.
+
+use std::collections::BTreeMap;
+
+use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd_macros::simd;
+use serde::{Deserialize, Serialize};
+
+use super::{Pass, Tokens, observe};
+use crate::error::Result;
+use crate::exec::{Observer, Program};
+use crate::ir::{Network, ValueId};
+use crate::sample::Sample;
+use crate::scheme::Range;
+use crate::tensor::{ChannelAxis, View};
+
+/// One activation, channel by channel.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Channels {
+    pub rank: usize,
+    channels: Vec<Channel>,
+    count: f64,
+    samples: f64,
+    /// The samples disagreed on the channel count, or held values that are not finite.
+    spoilt: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Channel {
+    extent: Range,
+    /// Sums over samples of the fourth power of the sample's reach below and above zero.
+    peaks: [f64; 2],
+    sum: f64,
+    squares: f64,
+}
+
+/// One sample's minima, maxima, sums and sums of squares.
+#[derive(Default)]
+struct Tally {
+    columns: [Vec<f32>; 4],
+    rank: usize,
+    elements: usize,
+}
+
+struct Collector<'a> {
+    axes: &'a BTreeMap<ValueId, ChannelAxis>,
+    tallies: BTreeMap<ValueId, Tally>,
+    tokens: Tokens,
+}
+
+/// Leaves out values whose statistics are of no use.
+pub fn channel_statistics(
+    network: &Network,
+    program: &Program,
+    axes: &BTreeMap<ValueId, ChannelAxis>,
+    pass: &Pass<'_>,
+) -> Result<BTreeMap<ValueId, Channels>> {
+    let of_group = |_, samples: &[Sample]| {
+        let collector = |sample| Collector { axes, tallies: BTreeMap::new(), tokens: Tokens::of(network, sample) };
+        let mut collectors: Vec<_> = samples.iter().map(collector).collect();
+        observe(program, samples, &mut collectors)?;
+        Ok(collectors)
+    };
+    let mut all = BTreeMap::<ValueId, Channels>::new();
+    pass.run(program.group_size(), of_group, |collector| {
+        collector.tallies.into_iter().for_each(|(value, tally)| all.entry(value).or_default().add(&tally));
+    })?;
+    all.retain(|_, channels| !channels.spoilt);
+    Ok(all)
+}
+
+impl Channels {
+    fn add(&mut self, tally: &Tally) {
+        let [mins, maxes, sums, squares] = &tally.columns;
+        if self.samples == 0.0 {
+            let empty = Channel { extent: Range::EMPTY, peaks: [0.0; 2], sum: 0.0, squares: 0.0 };
+            (self.channels, self.rank) = (vec![empty; mins.len()], tally.rank);
+        }
+        self.spoilt |= mins.len() != self.channels.len() || !squares.iter().all(|sum| sum.is_finite());
+        self.count += (tally.elements / mins.len()) as f64;
+        self.samples += 1.0;
+        for (index, channel) in self.channels.iter_mut().enumerate().take(mins.len()) {
+            channel.extent = channel.extent.union(Range::of(mins[index], maxes[index]));
+            channel.peaks[0] += f64::from(mins[index].min(0.0)).powi(4);
+            channel.peaks[1] += f64::from(maxes[index].max(0.0)).powi(4);
+            channel.sum += f64::from(sums[index]);
+            channel.squares += f64::from(squares[index]);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.channels.len()
+    }
+
+    pub fn extents(&self) -> impl Iterator<Item = Range> {
+        self.channels.iter().map(|channel| channel.extent)
+    }
+
+    /// How far each channel reaches in a demanding sample. One freak sample moves it less than the extent.
+    pub fn reaches(&self) -> impl Iterator<Item = Range> {
+        let typical = |peaks: f64| (peaks / self.samples).sqrt().sqrt() as f32;
+        self.channels.iter().map(move |channel| Range::of(-typical(channel.peaks[0]), typical(channel.peaks[1])))
+    }
+
+    pub fn variances(&self) -> impl Iterator<Item = f32> {
+        self.channels.iter().map(|channel| (channel.squares / self.count - (channel.sum / self.count).powi(2)).max(0.0) as f32)
+    }
+}
+
+impl Observer for Collector<'_> {
+    fn wants(&self, value: ValueId) -> bool {
+        self.axes.contains_key(&value)
+    }
+
+    fn observe(&mut self, value: ValueId, part: View<'_>) {
+        let (channels, run) = part.channel_layout(self.axes[&value]);
+        if part.data.is_empty() {
+            return;
+        }
+        let tally = self.tallies.entry(value).or_insert_with(|| Tally {
+            columns: [f32::INFINITY, f32::NEG_INFINITY, 0.0, 0.0].map(|start| vec![start; channels]),
+            rank: part.shape.len(),
+            elements: 0,
+        });
+        self.tokens.each_real(part, |real| {
+            tally.elements += real.data.len();
+            let [mins, maxes, sums, squares] = &mut tally.columns;
+            if run == 1 && real.offset.is_multiple_of(channels) && real.data.len().is_multiple_of(channels) {
+                return dispatch!(Level::new(), simd => add_rows(simd, real.data, mins, maxes, sums, squares));
+            }
+            for (position, &x) in (real.offset..).zip(real.data) {
+                let channel = position / run % mins.len();
+                (mins[channel], maxes[channel]) = (mins[channel].min(x), maxes[channel].max(x));
+                sums[channel] += x;
+                squares[channel] += x * x;
+            }
+        });
+    }
+}
+
+#[simd]
+fn add_rows<S: Simd>(_: S, rows: &[f32], mins: &mut [f32], maxes: &mut [f32], sums: &mut [f32], squares: &mut [f32]) {
+    for row in rows.chunks_exact(mins.len()) {
+        for (&x, min, max, sum, square) in itertools::izip!(row, &mut *mins, &mut *maxes, &mut *sums, &mut *squares) {
+            *min = if x < *min { x } else { *min };
+            *max = if x > *max { x } else { *max };
+            *sum += x;
+            *square += x * x;
+        }
+    }
+}

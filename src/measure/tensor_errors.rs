@@ -1,0 +1,85 @@
+//! The error of tensors inside a network, from an even draw of their elements.
+
+use std::collections::BTreeMap;
+
+use super::Tokens;
+use crate::exec::Observer;
+use crate::ir::ValueId;
+use crate::scheme::Params;
+use crate::tensor::View;
+
+/// Elements drawn from one tensor of one sample.
+const DRAWN: usize = 4096;
+
+/// A value to compare, and how the quantized network rounds it, if it does.
+#[derive(Debug, Clone, Copy)]
+pub struct Watch {
+    pub value: ValueId,
+    pub params: Option<Params>,
+}
+
+/// Sums of squares.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct TensorError {
+    pub signal: f64,
+    /// From rounding the float network's tensor.
+    pub own: f64,
+    /// From that and everything before it.
+    pub accumulated: f64,
+}
+
+/// Drawn elements, each with a tag of its position and layout so that only like is compared with like.
+pub(super) struct Draw {
+    drawn: BTreeMap<ValueId, Vec<(usize, f32)>>,
+    tokens: Tokens,
+}
+
+impl Draw {
+    pub fn new(watches: &[Watch], tokens: Tokens) -> Self {
+        Self { drawn: watches.iter().map(|watch| (watch.value, Vec::new())).collect(), tokens }
+    }
+
+    pub fn errors(&self, quantized: &Self, watches: &[Watch]) -> Vec<TensorError> {
+        let of_watch = |watch: &Watch| {
+            let round = |x: f32| f64::from(watch.params.map_or(x, |params| params.dequantize(params.quantize(x))));
+            let mut error = TensorError::default();
+            let pairs = self.drawn[&watch.value].iter().zip(&quantized.drawn[&watch.value]);
+            for (&(_, float), &(_, actual)) in pairs.filter(|(a, b)| a.0 == b.0 && a.1.is_finite() && b.1.is_finite()) {
+                error.signal += f64::from(float).powi(2);
+                error.own += (f64::from(float) - round(float)).powi(2);
+                error.accumulated += (f64::from(float) - round(actual)).powi(2);
+            }
+            error
+        };
+        watches.iter().map(of_watch).collect()
+    }
+}
+
+impl Observer for Draw {
+    fn wants(&self, value: ValueId) -> bool {
+        self.drawn.get(&value).is_some_and(|drawn| drawn.len() < 2 * DRAWN)
+    }
+
+    fn observe(&mut self, value: ValueId, part: View<'_>) {
+        let Some(drawn) = self.drawn.get_mut(&value) else { return };
+        // A stride that shares a factor with some axis would keep to a few of its channels.
+        let count = part.shape.iter().product::<usize>().max(1);
+        let stride = (count.div_ceil(DRAWN)..).find(|&stride| greatest_common_divisor(stride, count) == 1).unwrap_or(1);
+        self.tokens.each_real(part, |real| {
+            let positions = (real.offset.next_multiple_of(stride)..real.offset + real.data.len()).step_by(stride);
+            drawn.extend(positions.map(|at| (2 * at + usize::from(part.channels_last), real.data[at - real.offset])));
+        });
+    }
+}
+
+impl std::ops::AddAssign for TensorError {
+    fn add_assign(&mut self, other: Self) {
+        self.signal += other.signal;
+        self.own += other.own;
+        self.accumulated += other.accumulated;
+    }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}

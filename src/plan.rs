@@ -123,6 +123,10 @@ impl Plan {
         self.nodes.get(&node.id).map_or(Compute::Float, |decision| decision.compute)
     }
 
+    pub fn quantizes_anything(&self) -> bool {
+        self.nodes.values().any(|decision| decision.compute != Compute::Float)
+    }
+
     /// The encoding of an integer layer's input.
     pub fn layer_input(&self, node: NodeId) -> Option<EncodingId> {
         self.reads.get(&(node, self.layers.get(&node)?.linear.input_slot)).copied()

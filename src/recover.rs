@@ -1,1 +1,7 @@
-//! The recover module.
+//! The accuracy methods: each wins back some of what nearest rounding over plain ranges loses.
+
+mod compensation;
+pub mod layerwise;
+mod patches;
+pub mod precision;
+pub mod scaling;

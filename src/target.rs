@@ -143,7 +143,7 @@ impl Target {
 
     fn read(written: &Path) -> Result<Self> {
         let name = written.file_name().unwrap_or_default().to_string_lossy();
-        let (name, table) = if written.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+        let (name, table) = if is_file(written) {
             let bytes = std::fs::read(written).in_file(written)?;
             let text = encoding_rs::UTF_8.decode(&bytes).0;
             let table = text.parse().map_err(|error: toml::de::Error| {
@@ -170,6 +170,11 @@ impl Target {
         let applies = |fixed: &&FixedOutput| fixed.ops.contains(&node.op) && fixed.schemes.contains(&scheme);
         self.fixed_outputs.iter().find(applies).map(|fixed| Params { scheme, scale: fixed.scale, offset: fixed.offset })
     }
+}
+
+/// Whether a target is written as a path rather than as a built-in name.
+pub fn is_file(written: &Path) -> bool {
+    written.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
 }
 
 fn built_in(name: &str) -> Result<toml::Table> {

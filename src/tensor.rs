@@ -1,13 +1,14 @@
 //! Typed, shaped, immutable data that shares its bytes with a mapped file or a vector.
 
 mod dtype;
+mod permute;
 mod view;
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
-use ndarray::{ArrayView, ArrayViewD, Dimension};
+use ndarray::{ArrayView, Dimension};
 
 use crate::error::{Result, bail};
 pub use dtype::{DType, Element};
@@ -161,9 +162,11 @@ impl Tensor {
     /// Axis `i` of the result is axis `axes[i]`. The caller guarantees a permutation and whole-byte elements.
     pub fn permuted(&self, axes: &[usize]) -> Self {
         fn permute<T: Element>(tensor: &Tensor, axes: &[usize]) -> Tensor {
-            let values = tensor.raw::<T>();
-            let array = ArrayViewD::from_shape(tensor.shape(), &values).expect("a tensor fills its shape");
-            Tensor { dtype: tensor.dtype, ..Tensor::from_array(array.permuted_axes(axes)) }
+            let shape: Vec<_> = axes.iter().map(|&axis| tensor.shape[axis]).collect();
+            Tensor {
+                dtype: tensor.dtype,
+                ..Tensor::from_vec(shape, permute::permute(&tensor.raw::<T>(), &tensor.shape, axes))
+            }
         }
         if axes.iter().filter(|&&axis| self.shape[axis] != 1).is_sorted() {
             return self.reshaped(axes.iter().map(|&axis| self.shape[axis]).collect::<Vec<_>>());

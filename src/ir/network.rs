@@ -134,6 +134,13 @@ impl Network {
         GraphId(self.graphs.len() - 1)
     }
 
+    /// Lets `to` stand for `from` towards users. `from` gets a suffix.
+    pub fn hand_over_name(&mut self, from: ValueId, to: ValueId, suffix: &str) {
+        let renamed = format!("{}_{suffix}", self[from].name);
+        self[to].name = std::mem::replace(&mut self[from].name, renamed);
+        self[to].extra = std::mem::take(&mut self[from].extra);
+    }
+
     /// A nameless node of ONNX's domain with a fresh id, for the caller to put in a graph.
     pub fn make_node(&mut self, op: &str, inputs: &[ValueId], outputs: &[ValueId]) -> Node {
         self.nodes_made += 1;

@@ -94,7 +94,7 @@ impl<D: Dialect> Rewriter<'_, D> {
             };
             self.draft.network[graph].outputs[position] = returned;
             if returned != output && !inputs.contains(&output) {
-                renamed.entry(output).or_insert_with(|| hand_over_name(&mut self.draft.network, output, returned));
+                renamed.entry(output).or_insert_with(|| self.draft.network.hand_over_name(output, returned, "float"));
             }
         }
         self.draft.network[graph].nodes = std::mem::take(&mut self.draft.nodes);
@@ -132,11 +132,4 @@ impl<D: Dialect> Rewriter<'_, D> {
         self.rounded.insert((value, encoding), floats);
         floats
     }
-}
-
-fn hand_over_name(network: &mut Network, from: ValueId, to: ValueId) {
-    let name = network[from].name.clone();
-    network[from].name = format!("{name}_float");
-    network[to].name = name;
-    network[to].extra = std::mem::take(&mut network[from].extra);
 }

@@ -91,7 +91,10 @@ impl Qdq<'_> {
         let params = self.quantization[encoding];
         *self.scales.entry(encoding).or_insert_with(|| {
             let offset = stored_as(Tensor::scalar(params.offset), params.scheme.dtype());
-            [constant(draft, value, "scale", Tensor::scalar(params.scale)), constant(draft, value, "zero_point", offset)]
+            [
+                constant(draft, value, "scale", Tensor::scalar(params.scale)),
+                constant(draft, value, "zero_point", offset),
+            ]
         })
     }
 
@@ -141,11 +144,12 @@ impl Qdq<'_> {
 
     fn bias(&mut self, draft: &mut Draft, node: &Node) -> Option<ValueId> {
         let layer = &self.plan.layers[&node.id];
-        let values = self.quantization.weights[&node.id].bias.clone()?;
-        let name = layer.bias.map_or_else(|| format!("{}_bias", draft.network.label(node)), |b| draft.network[b].name.clone());
+        self.quantization.weights[&node.id].bias.as_ref()?;
+        let name =
+            layer.bias.map_or_else(|| format!("{}_bias", draft.network.label(node)), |b| draft.network[b].name.clone());
         let Some((codes, scales)) = self.quantization.bias_codes(self.plan, node.id) else {
-            let shape = layer.bias.and_then(|bias| Some(draft.network[bias].constant.as_ref()?.shape().to_vec()));
-            return Some(draft.network.add_constant(name, Tensor::from_vec(shape.unwrap_or(vec![values.len()]), values)));
+            let floats = self.quantization.restored_bias(&draft.network, self.plan, node.id);
+            return Some(draft.network.add_constant(name, floats));
         };
         let floats = draft.network.add_value(Value::new(name, DType::F32));
         let per_tensor = layer.form.granularity == Granularity::Tensor;
@@ -175,7 +179,11 @@ impl Qdq<'_> {
 
     /// A dense layer as a plain product and an Add, the one form that runtimes fuse without calibrated inputs.
     fn product(&mut self, draft: &mut Draft, node: &Node, layer: &Layer, [input, output]: [ValueId; 2]) {
-        let linear = Linear { shape: vec![layer.linear.columns(), layer.linear.rows()], axes: vec![1, 0], ..layer.linear.clone() };
+        let linear = Linear {
+            shape: vec![layer.linear.columns(), layer.linear.rows()],
+            axes: vec![1, 0],
+            ..layer.linear.clone()
+        };
         let bias = layer.linear.bias_slot.and_then(|_| self.bias(draft, node));
         let product = if bias.is_some() { draft.derive(output, "product", DType::F32) } else { output };
         if self.plan.compute(node) == Compute::Runtime {

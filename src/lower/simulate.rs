@@ -76,19 +76,15 @@ fn round(draft: &mut Draft, value: ValueId, rounding: Rounding) -> ValueId {
 
 impl Simulator<'_> {
     fn layer(&mut self, draft: &mut Draft, node: &mut Node, weights: Tensor) {
-        let Layer { linear, bias_site, bias, .. } = &self.plan.layers[&node.id];
+        let Layer { linear, bias_site, .. } = &self.plan.layers[&node.id];
         let weight = draft.network.add_constant("weights", weights);
         node.set_input(linear.weight_slot, weight);
         if let (Compute::Runtime, Some(input)) = (self.plan.compute(node), node.input(linear.input_slot)) {
             node.set_input(linear.input_slot, round(draft, input, Rounding::Runtime));
         }
         let bias = bias_site.map(|(adder, slot)| {
-            let values = match self.quantization.bias_codes(self.plan, node.id) {
-                Some((codes, scales)) => codes.to_f32().iter().zip(scales).map(|(code, scale)| code * scale).collect(),
-                None => self.quantization.weights[&node.id].bias.clone().unwrap_or_else(|| vec![0.0; linear.outputs()]),
-            };
-            let shape = bias.and_then(|bias| Some(draft.network[bias].constant.as_ref()?.shape().to_vec()));
-            let bias = draft.network.add_constant("bias", Tensor::from_vec(shape.unwrap_or(vec![values.len()]), values));
+            let bias = self.quantization.restored_bias(&draft.network, self.plan, node.id);
+            let bias = draft.network.add_constant("bias", bias);
             self.biases.insert(adder, (slot, bias));
             bias
         });

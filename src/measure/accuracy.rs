@@ -63,7 +63,12 @@ pub fn decibels(signal: f64, noise: f64) -> f64 {
     }
 }
 
-pub(super) fn refuse_non_finite(network: &Network, program: &Program, sample: &Sample, outputs: &[Tensor]) -> Result<()> {
+pub(super) fn refuse_non_finite(
+    network: &Network,
+    program: &Program,
+    sample: &Sample,
+    outputs: &[Tensor],
+) -> Result<()> {
     let is_bad = |output: &Tensor| output.dtype().is_float() && !output.to_f32().iter().all(|x| x.is_finite());
     let Some((&value, _)) = program.outputs(sample.graph).iter().zip(outputs).find(|(_, output)| is_bad(output)) else {
         return Ok(());
@@ -76,15 +81,24 @@ pub(super) fn refuse_non_finite(network: &Network, program: &Program, sample: &S
 impl Contest<'_> {
     pub fn compare(&self, pass: &Pass<'_>) -> Result<Comparison> {
         let mut total = Comparison { tensors: vec![TensorError::default(); self.watches.len()], ..Default::default() };
-        pass.run(self.reference.group_size(), |first, samples| self.compare_group(first, samples), |one| total.merge(one))?;
+        pass.run(
+            self.reference.group_size(),
+            |first, samples| self.compare_group(first, samples),
+            |one| total.merge(one),
+        )?;
         Ok(total)
     }
 
     fn compare_group(&self, first: usize, samples: &[Sample]) -> Result<Vec<Comparison>> {
-        let watched = if self.watches.is_empty() { 0 } else { WATCHED_SAMPLES.saturating_sub(first).min(samples.len()) };
+        let watched =
+            if self.watches.is_empty() { 0 } else { WATCHED_SAMPLES.saturating_sub(first).min(samples.len()) };
         let draws = |watched: usize| -> Vec<_> {
             let watches = |position| if position < watched { self.watches } else { &[] };
-            samples.iter().enumerate().map(|(at, sample)| Draw::new(watches(at), Tokens::of(self.network, sample))).collect()
+            samples
+                .iter()
+                .enumerate()
+                .map(|(at, sample)| Draw::new(watches(at), Tokens::of(self.network, sample)))
+                .collect()
         };
         let (mut floats, mut simulated) = (draws(watched), draws(watched));
         let expected = match self.rescaled {
@@ -103,7 +117,11 @@ impl Contest<'_> {
                 .filter(|(_, expected, _)| expected.dtype().bits().is_some())
                 .map(|(&output, expected, actual)| (output, Sums::of(expected, actual, sample.label, &tokens)));
             let tensors = (position < watched).then(|| floats[position].errors(&simulated[position], self.watches));
-            comparisons.push(Comparison { samples: 1, outputs: outputs.collect(), tensors: tensors.unwrap_or_default() });
+            comparisons.push(Comparison {
+                samples: 1,
+                outputs: outputs.collect(),
+                tensors: tensors.unwrap_or_default(),
+            });
         }
         Ok(comparisons)
     }
@@ -121,7 +139,9 @@ impl Comparison {
         let is_float = |output: ValueId| network[output].dtype.is_none_or(|dtype| dtype.is_float());
         let any_float = self.outputs.keys().any(|&output| is_float(output));
         let mut outputs: Vec<_> = self.outputs.iter().filter(|(output, _)| is_float(**output) || !any_float).collect();
-        outputs.sort_by_key(|(output, _)| network.main().outputs.iter().position(|id| id == *output).unwrap_or(usize::MAX));
+        outputs.sort_by_key(|(output, _)| {
+            network.main().outputs.iter().position(|id| id == *output).unwrap_or(usize::MAX)
+        });
         outputs.into_iter().map(|(&output, sums)| sums.accuracy(&network[output].name)).collect()
     }
 }
@@ -140,7 +160,10 @@ impl Sums {
         let mut sums = Self::default();
         let width = shape.last().copied().unwrap_or(1).max(1);
         let real = tokens.rows(shape);
-        let second = shape.get(1).copied().filter(|&size| shape.len() > 2 && real.is_none() && (1..=MOST_CHANNELS).contains(&size));
+        let second = shape
+            .get(1)
+            .copied()
+            .filter(|&size| shape.len() > 2 && real.is_none() && (1..=MOST_CHANNELS).contains(&size));
         let mut by_second = vec![[0.0; 3]; second.unwrap_or(0)];
         let mut by_last = vec![[0.0; 3]; if width <= MOST_CHANNELS { width } else { 0 }];
         let rows_per_second = shape.iter().skip(2).product::<usize>() / width;
@@ -199,7 +222,8 @@ impl Sums {
         let of_axis = |channels: &Vec<[f64; 3]>| {
             let live: Vec<_> = channels.iter().filter(|[count, signal, _]| *count >= 4.0 && *signal > 0.0).collect();
             let mean = live.iter().map(|[count, signal, _]| signal / count).sum::<f64>() / live.len() as f64;
-            let lost = live.iter().filter(|[count, signal, noise]| signal / count < mean / 100.0 && 4.0 * noise > *signal);
+            let lost =
+                live.iter().filter(|[count, signal, noise]| signal / count < mean / 100.0 && 4.0 * noise > *signal);
             Some(lost.count()).filter(|lost| lost * 7 >= live.len())
         };
         self.channels.values().filter(|_| self.peak > 1.0).filter_map(of_axis).max().unwrap_or(0)

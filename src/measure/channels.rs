@@ -103,7 +103,9 @@ impl Channels {
     }
 
     pub fn variances(&self) -> impl Iterator<Item = f32> {
-        self.channels.iter().map(|channel| (channel.squares / self.count - (channel.sum / self.count).powi(2)).max(0.0) as f32)
+        self.channels
+            .iter()
+            .map(|channel| (channel.squares / self.count - (channel.sum / self.count).powi(2)).max(0.0) as f32)
     }
 }
 

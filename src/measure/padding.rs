@@ -24,7 +24,8 @@ impl Tokens {
 
     /// A flag for each innermost row, if a tensor of this shape has a row per token.
     pub fn rows(&self, shape: &[usize]) -> Option<&[bool]> {
-        let per_token = matches!(shape.len(), 2 | 3) && shape[..shape.len() - 1].iter().product::<usize>() == self.0.len();
+        let per_token =
+            matches!(shape.len(), 2 | 3) && shape[..shape.len() - 1].iter().product::<usize>() == self.0.len();
         (per_token && !shape.contains(&0)).then_some(&self.0)
     }
 

@@ -73,7 +73,8 @@ impl Ties<'_> {
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape | Kind::Resample | Kind::Lookup);
         let same_scale = moves || site.target.same_scale.contains(&node.op);
         // Padding with a constant brings in a value that the input's range need not hold.
-        let brings_values = node.kind() == Kind::Mover && node.input_values().filter(|&v| site.network[v].is_f32()).count() > 1;
+        let brings_values =
+            node.kind() == Kind::Mover && node.input_values().filter(|&v| site.network[v].is_f32()).count() > 1;
         for result in site.results(node) {
             let is_pinned = site.wishes.pins.contains_key(&result);
             let encoding = match operands.as_slice() {

@@ -156,7 +156,9 @@ fn judge(site: &Site<'_>, node: &Node) -> Verdict {
 /// A product of two activations. With a constant operand it would need a layer's care for saturation.
 fn is_plain_product(site: &Site<'_>, node: &Node) -> bool {
     let constants = node.input_values().filter(|&value| site.network[value].constant.is_some()).count();
-    node.input_values().count() == 2 && (constants == 0 || !site.target.saturates) && node.ints("kernel_shape").is_none()
+    node.input_values().count() == 2
+        && (constants == 0 || !site.target.saturates)
+        && node.ints("kernel_shape").is_none()
 }
 
 fn applies_mask(site: &Site<'_>, node: &Node) -> bool {
@@ -180,11 +182,15 @@ fn refuse_floats(site: &Site<'_>, decisions: &BTreeMap<NodeId, Decision>) -> Res
     if stuck.is_empty() {
         return Ok(());
     }
-    let describe = |node: &&Node| format!("{} `{}` ({})", node.op, site.network.label(node), decisions[&node.id].reason);
+    let describe =
+        |node: &&Node| format!("{} `{}` ({})", node.op, site.network.label(node), decisions[&node.id].reason);
     let named = stuck.iter().unique_by(|node| &node.op).map(describe).join(", ");
-    Err(Error::new(format!("the target `{}` has no float kernels, but these would stay float: {named}", site.target.name))
-        .with_help("change those operators, or choose a target that can fall back on floats")
-        .at_key("quantize.target"))
+    Err(Error::new(format!(
+        "the target `{}` has no float kernels, but these would stay float: {named}",
+        site.target.name
+    ))
+    .with_help("change those operators, or choose a target that can fall back on floats")
+    .at_key("quantize.target"))
 }
 
 /// A lookup of whole rows in a large constant matrix, seen as a layer.
@@ -208,7 +214,9 @@ fn form(site: &Site<'_>, node: &Node, linear: &Linear, integer_input: bool) -> W
     let pin = node.input(linear.weight_slot).and_then(|weight| site.wishes.pins.get(&weight)).map(|pin| pin.range);
     let granularity = match wish.granularity {
         _ if pin.is_some() || target.per_tensor_weights.contains(&node.op) => Granularity::Tensor,
-        Granularity::Block if linear.window.is_some() && linear.group_inputs() < wish.block_size => Granularity::Channel,
+        Granularity::Block if linear.window.is_some() && linear.group_inputs() < wish.block_size => {
+            Granularity::Channel
+        }
         granularity => granularity,
     };
     WeightForm {

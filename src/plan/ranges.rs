@@ -42,7 +42,8 @@ pub fn static_table(network: &Network, pins: &BTreeMap<ValueId, Pin>) -> BTreeMa
                     let bounds = network.clamp_bounds(node).unwrap_or(UNBOUNDED);
                     // Exporters write the largest float for a bound that is left out.
                     let or_default = |bound: f32, default| if bound.abs() < f32::MAX { bound } else { default };
-                    let (min, max) = (or_default(bounds.min, DEFAULT_RANGE.min), or_default(bounds.max, DEFAULT_RANGE.max));
+                    let (min, max) =
+                        (or_default(bounds.min, DEFAULT_RANGE.min), or_default(bounds.max, DEFAULT_RANGE.max));
                     Range::of(min.min(max), max.max(min))
                 }
                 None => DEFAULT_RANGE,

@@ -111,8 +111,20 @@ impl Quantization {
         let (weights, input) = (&self.weights[&node], self[plan.layer_input(node)?].scale);
         let bias = weights.bias.as_ref()?;
         let scales: Vec<_> = weights.steps.iter().cycle().take(bias.len()).map(|step| step.scale * input).collect();
-        let code = |(&bias, &scale): (&f32, &f32)| (f64::from(bias) / f64::from(scale)).round_ties_even().clamp(-limit, limit);
+        let code =
+            |(&bias, &scale): (&f32, &f32)| (f64::from(bias) / f64::from(scale)).round_ties_even().clamp(-limit, limit);
         Some((Tensor::vector(bias.iter().zip(&scales).map(code).collect()).cast(dtype)?, scales))
+    }
+
+    /// The floats that a layer's bias stands for, in the old bias's shape. Zeros where it has none.
+    pub fn restored_bias(&self, network: &Network, plan: &Plan, node: NodeId) -> Tensor {
+        let layer = &plan.layers[&node];
+        let values = match self.bias_codes(plan, node) {
+            Some((codes, scales)) => codes.to_f32().iter().zip(scales).map(|(code, scale)| code * scale).collect(),
+            None => self.weights[&node].bias.clone().unwrap_or_else(|| vec![0.0; layer.linear.outputs()]),
+        };
+        let old = layer.bias.and_then(|bias| network[bias].constant.as_ref());
+        Tensor::from_vec(old.map_or(vec![values.len()], |old| old.shape().to_vec()), values)
     }
 
     /// A constant operand's codes, in the encoding's storage type.

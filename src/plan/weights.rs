@@ -226,7 +226,8 @@ impl Weights {
             let steps = quantize(first, &mut rounded);
             out.iter_mut().zip(&rounded).for_each(|(out, &code)| *out = code as i8);
             restore(grid, &mut rounded, &steps);
-            let power = [lane_sum(&weights, &weights, |w, _| w * w), lane_sum(&weights, &rounded, |w, r| (w - r) * (w - r))];
+            let power =
+                [lane_sum(&weights, &weights, |w, _| w * w), lane_sum(&weights, &rounded, |w, r| (w - r) * (w - r))];
             (steps, extent(&weights), power)
         };
         let strips: Vec<_> = matrix.strips().zip(codes.par_chunks_mut(STRIP * grid.columns)).map(of_strip).collect();

@@ -107,7 +107,13 @@ impl Wish {
 
     /// Refuses what the target cannot run, and blames a key of `table`.
     fn check(&self, target: &Target, table: &str) -> Result<()> {
-        fn one_of<T: PartialEq + Display>(value: T, known: &[T], target: &Target, table: &str, key: &str) -> Result<()> {
+        fn one_of<T: PartialEq + Display>(
+            value: T,
+            known: &[T],
+            target: &Target,
+            table: &str,
+            key: &str,
+        ) -> Result<()> {
             if known.contains(&value) {
                 return Ok(());
             }
@@ -169,8 +175,9 @@ pub fn validate(settings: &Settings, target: &Target) -> Result<()> {
             return refuse(&key, "this override changes nothing", "add `range = [min, max]` or `scheme = \"Float32\"`");
         }
         if let Some([min, max]) = rule.range {
-            Range::new(min, max)
-                .map_err(|error| error.with_help("write two finite numbers, [min, max]").at_key(format!("{key}.range")))?;
+            Range::new(min, max).map_err(|error| {
+                error.with_help("write two finite numbers, [min, max]").at_key(format!("{key}.range"))
+            })?;
         }
     }
     Ok(())

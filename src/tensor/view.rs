@@ -1,7 +1,7 @@
 //! Borrowed float activations, as the executor holds them.
 
 /// Where a layer's activations keep their channels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ChannelAxis {
     /// `[batch, channel, spatial...]`
     Second,

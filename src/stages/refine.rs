@@ -1,0 +1,189 @@
+//! The refine stage: a range for every tensor, from the static table or from samples.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use super::runnable::Runnable;
+use super::{Context, Optimized};
+use crate::error::{Error, Result};
+use crate::ir::{Network, ValueId, Wiring};
+use crate::measure::{self, Pass, Statistics};
+use crate::plan::{self, Compute, Findings, Plan, ranges};
+use crate::recover::scaling::{self, Scaling};
+use crate::sample::Samples;
+use crate::scheme::{Range, Scheme};
+use crate::settings::{Effort, Method, Strategy};
+use crate::stats::{Choice, choose_range};
+
+/// The samples that channel scaling looks at, below `best` effort.
+const SCALING_SAMPLES: usize = 32;
+
+/// A network with its ranges.
+pub struct Refined {
+    pub(super) optimized: Optimized,
+    /// The optimized network, or its form with scaled channels.
+    pub(super) network: Network,
+    pub(super) scaling: Scaling,
+    pub(super) findings: Findings,
+    pub(super) plan: Plan,
+    pub(super) statistics: Option<Statistics>,
+    /// The static table, under that strategy.
+    pub(super) table: Option<BTreeMap<ValueId, Range>>,
+    /// With any data: the optimized network and, if there is one, its scaled form.
+    pub(super) reference: Option<Runnable>,
+    pub(super) rescaled: Option<Runnable>,
+    relevant: Vec<Range>,
+    chosen: Mutex<BTreeMap<(ValueId, Scheme), Range>>,
+}
+
+pub fn refine(optimized: Optimized, context: &Context<'_>) -> Result<Refined> {
+    refine_after(optimized, context, None)
+}
+
+/// `earlier` covers samples that are no longer at hand, measured on the optimized network.
+pub fn refine_after(optimized: Optimized, context: &Context<'_>, earlier: Option<&Statistics>) -> Result<Refined> {
+    let Optimized { network, settings, plan, .. } = &optimized;
+    let is_static = settings.refine.strategy == Some(Strategy::Static);
+    let calibration = context.calibration.filter(|_| !is_static);
+    let needs_ranges = !is_static && plan.ranged_values(network).next().is_some();
+    if needs_ranges && calibration.is_none() {
+        let key = if settings.refine.strategy.is_some() { "refine.strategy" } else { "calibration" };
+        return Err(Error::new("the activations need ranges, and there are no calibration samples")
+            .at_key(key)
+            .with_help(
+                "add a [[calibration]] table; or, without data, write `strategy = \"static\"` under [refine], \
+             or `activations = \"runtime\"` or `\"float\"` under [quantize]",
+            ));
+    }
+    let has_data = context.calibration.or(context.evaluation).is_some();
+    let mut refined = Refined {
+        network: network.clone(),
+        scaling: Scaling::default(),
+        findings: Findings::default(),
+        plan: plan.clone(),
+        statistics: None,
+        table: is_static.then(|| ranges::static_table(network, &plan.pins)),
+        reference: has_data.then(|| Runnable::new(network, plan, needs_ranges)).transpose()?,
+        rescaled: None,
+        relevant: Vec::new(),
+        chosen: Mutex::default(),
+        optimized,
+    };
+    if let Some(samples) = calibration {
+        refined.scale_channels(samples, context)?;
+        let has_halves = refined.plan.nodes.values().any(|decision| decision.compute == Compute::Half);
+        if needs_ranges || has_halves {
+            refined.calibrate(samples, context, earlier)?;
+        }
+    }
+    refined.keep_overflows_in_float32()?;
+    Ok(refined)
+}
+
+impl Optimized {
+    /// The tensors whose range method needs a histogram.
+    pub fn binned(&self, network: &Network, plan: &Plan) -> BTreeSet<ValueId> {
+        plan.ranged_values(network).filter(|_| self.settings.method() != Method::MinMax).collect()
+    }
+}
+
+impl Refined {
+    /// The float network that the plan is for, ready to run.
+    pub(super) fn runnable(&self) -> Option<&Runnable> {
+        self.rescaled.as_ref().or(self.reference.as_ref())
+    }
+
+    pub(super) fn plan_with(&self, findings: &Findings) -> Result<Plan> {
+        Plan::new(&self.network, &self.optimized.settings, &self.optimized.target, findings)
+    }
+
+    fn scale_channels(&mut self, samples: &dyn Samples, context: &Context<'_>) -> Result<()> {
+        let quantize = &self.optimized.settings.quantize;
+        let Some(reference) =
+            self.reference.as_ref().filter(|r| r.note.is_none() && quantize.methods().channel_scaling)
+        else {
+            return Ok(());
+        };
+        let count = if quantize.effort == Effort::Best {
+            samples.count()
+        } else {
+            samples.count().min(scaling::knob("NSCALE", SCALING_SAMPLES as f32) as usize)
+        };
+        let pass = Pass { task: "Measuring channels", samples, indices: 0..count, progress: context.progress };
+        let scaled = scaling::scale_channels(&self.network, &self.plan, &self.optimized.target, |axes| {
+            let key = ("channels", &self.network, samples.digest(), count, axes);
+            context.cache.memo(&key, || measure::channel_statistics(&self.network, &reference.program, axes, &pass))
+        })?;
+        if let Some((network, scaling)) = scaled {
+            let stays_float = |&node| (node, (Scheme::Float32, "it scales channels".to_owned()));
+            self.findings.raised.extend(scaling.float_nodes.iter().map(stays_float));
+            (self.network, self.scaling) = (network, scaling);
+            self.plan = self.plan_with(&self.findings)?;
+            self.rescaled = Some(Runnable::whole(self.network.clone())?);
+        }
+        Ok(())
+    }
+
+    fn calibrate(&mut self, samples: &dyn Samples, context: &Context<'_>, earlier: Option<&Statistics>) -> Result<()> {
+        let Some(Runnable { network, program, .. }) = self.runnable() else { return Ok(()) };
+        let binned = self.optimized.binned(&self.network, &self.plan);
+        let pass = Pass { task: "Calibrating", samples, indices: 0..samples.count(), progress: context.progress };
+        let key = ("ranges", network, samples.digest(), &binned);
+        let mut statistics = context.cache.memo(&key, || Statistics::collect(network, program, &binned, &pass))?;
+        if let Some(earlier) = earlier {
+            statistics.adopt(earlier, |value| !self.scaling.scaled.contains_key(&value));
+        }
+        let activations = self.network.nodes().flat_map(|node| node.input_values().chain(node.output_values()));
+        let activations =
+            activations.filter(|&value| self.network[value].is_f32() && self.network[value].constant.is_none());
+        // Behind an operator that cannot run, overrides have supplied what the plan needs.
+        let is_cut = self.reference.as_ref().is_some_and(|reference| reference.note.is_some());
+        let is_unmeasured =
+            |value: &ValueId| statistics.extent(*value).is_none() && !self.plan.pins.contains_key(value);
+        self.findings.unmeasured = activations.filter(is_unmeasured).filter(|_| !is_cut).collect();
+        if !self.findings.unmeasured.is_empty() {
+            self.plan = self.plan_with(&self.findings)?;
+        }
+        let wiring = Wiring::new(&self.network);
+        let relevant = |value| {
+            self.scaling.scaled.get(&value).copied().unwrap_or_else(|| ranges::relevant(&self.network, &wiring, value))
+        };
+        self.relevant = (0..self.network.values.len()).map(ValueId).map(relevant).collect();
+        self.statistics = Some(statistics);
+        Ok(())
+    }
+
+    fn keep_overflows_in_float32(&mut self) -> Result<()> {
+        let is_half = |node: &_| self.plan.nodes.get(node).is_some_and(|decision| decision.compute == Compute::Half);
+        if !self.plan.nodes.keys().any(is_half) {
+            return Ok(());
+        }
+        let extent =
+            |value| self.plan.pins.get(&value).map(|pin| pin.range).or_else(|| self.statistics.as_ref()?.extent(value));
+        let kept = plan::half::float32_nodes(&self.network, &extent).into_iter().filter(|(node, _)| is_half(node));
+        self.findings.raised.extend(kept.map(|(node, reason)| (node, (Scheme::Float32, reason))).collect::<Vec<_>>());
+        self.plan = self.plan_with(&self.findings)?;
+        Ok(())
+    }
+
+    /// The range to quantize an activation over.
+    pub(super) fn range(&self, value: ValueId, scheme: Scheme) -> Range {
+        if let Some(range) = self.table.as_ref().and_then(|table| table.get(&value)) {
+            return *range;
+        }
+        let measured =
+            self.statistics.as_ref().and_then(|statistics| statistics.extent(value).zip(statistics.get(value)));
+        let Some((extent, statistics)) = measured else { return Range::of(0.0, 0.0) };
+        let Some(histogram) = &statistics.histogram else { return extent };
+        if let Some(&range) = self.chosen.lock().expect("no thread panicked").get(&(value, scheme)) {
+            return range;
+        }
+        let settings = &self.optimized.settings;
+        let is_aware = settings.method() == Method::Mse && !scheme.is_16_bit_integer();
+        let relevant = if is_aware { self.relevant[value.0] } else { ranges::UNBOUNDED };
+        let choice = Choice { method: settings.method(), percentile: settings.refine.percentile, scheme, relevant };
+        let range = choose_range(histogram, extent, &choice);
+        self.chosen.lock().expect("no thread panicked").insert((value, scheme), range);
+        range
+    }
+}

@@ -1,4 +1,31 @@
 //! A post-training quantizer for ONNX and TFLite networks.
+//!
+//! The `quantline` command runs pipeline files. This library does the same work without one:
+//!
+//! ```
+//! use ndarray::array;
+//! use quantline::{Input, NetworkBuilder, Quantizer, Range, Settings};
+//!
+//! // Or `Network::load("model.onnx")`.
+//! let mut builder = NetworkBuilder::default();
+//! let x = builder.input("x", &[1, 2]);
+//! let weights = builder.constant("weights", array![[0.5f32, -1.0], [1.5, 0.75]].view());
+//! let y = builder.node("y", "MatMul", &[x, weights], &[]);
+//!
+//! let mut quantizer = Quantizer::new(builder.finish(&[y])?, &Settings::default())?;
+//! quantizer.override_input_range("x", -2.0, 2.0)?;
+//! for sample in [array![[1.0f32, -2.0]], array![[0.5, 1.5]]] {
+//!     quantizer.refine([Input::new("x", sample.view())])?;
+//! }
+//! assert_eq!(quantizer.range("y")?, Range::new(-2.5, 2.5)?);
+//!
+//! let quantized = quantizer.export()?;
+//! assert_eq!(quantized.params("x").map(|params| params.scale), Some(4.0 / 255.0));
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("model.int8.onnx");
+//! quantized.save(path)?;
+//! # Ok::<(), quantline::Error>(())
+//! ```
 
 // In the order of their layers: each module imports only from those above it.
 mod error;
@@ -32,3 +59,6 @@ pub mod cli;
 pub use error::{Error, Result};
 pub use scheme::{Params, Range, Scheme, fake_quantization};
 pub use settings::Settings;
+pub use quantizer::{Attribute, Input, Network, NetworkBuilder, Quantized, Quantizer, TensorId};
+pub use record::{Accuracy, OutputAccuracy};
+pub use tensor::Element;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::ir::operators::Function;
-use crate::ir::{Kind, Linear, Network, Node, ValueId, Wiring};
+use crate::ir::{Format, GraphId, Kind, Linear, Network, Node, ValueId, Wiring};
 use crate::plan::ranges::gate_span;
 use crate::plan::{Compute, Plan};
 use crate::target::{Placement, Target};
@@ -51,9 +51,9 @@ pub fn find<'a>(network: &'a Network, wiring: &'a Wiring<'a>, plan: &'a Plan, ta
     network.entries.iter().flat_map(|&entry| &network[entry].nodes).for_each(|node| finder.visit(node));
 
     let bodies = network.live_graphs().into_iter().filter(|graph| !network.entries.contains(graph));
-    let used_in = |body| network[body].nodes.iter().flat_map(Node::input_values).chain(network[body].outputs.clone());
+    let used_in = |body: GraphId| network[body].nodes.iter().flat_map(Node::input_values).chain(network[body].outputs.clone());
     let untouchable: HashSet<_> =
-        bodies.flat_map(|body: crate::ir::GraphId| used_in(body)).chain(plan.pins.keys().copied()).collect();
+        bodies.flat_map(used_in).chain(plan.pins.keys().copied()).collect();
     let mut groups = finder.groups;
     for group in &mut groups {
         let members = || group.members.iter().map(|&(member, _)| member);
@@ -162,7 +162,7 @@ impl<'a> Finder<'a> {
 
     /// Where the format's pooling operators expect channels.
     fn spatial_convention(&self) -> ChannelAxis {
-        if self.network.format == crate::ir::Format::Onnx { ChannelAxis::Second } else { ChannelAxis::Last }
+        if self.network.format == Format::Onnx { ChannelAxis::Second } else { ChannelAxis::Last }
     }
 
     fn is_per_channel(&self, value: ValueId, axis: ChannelAxis) -> bool {

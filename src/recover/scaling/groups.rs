@@ -60,7 +60,7 @@ pub fn find<'a>(network: &'a Network, wiring: &'a Wiring<'a>, plan: &'a Plan, ta
         let is_copied = |member| group.copied.iter().any(|&(value, _)| value == member);
         group.outputs = members().filter(|&member| wiring.is_output(member) && !is_copied(member)).collect();
         group.is_blocked |= members().any(|member| untouchable.contains(&member));
-        group.is_blocked |= !group.outputs.is_empty() && !(has_floats && plan.preserve_type);
+        group.is_blocked |= !(group.outputs.is_empty() || has_floats && plan.preserve_type);
     }
     let is_rounded = |group: &Group<'_>| {
         group.sinks.iter().any(|(sink, _)| plan.layers.contains_key(&sink.id))

@@ -31,7 +31,8 @@ pub fn load_with_files(path: &Path) -> Result<(Network, Vec<PathBuf>)> {
     } else {
         onnx::decode_file(bytes.clone(), path)
     };
-    let (network, side_files) = decoded.map_err(|error| file::mistaken_for(&bytes).unwrap_or(error).within(path.display()))?;
+    let (network, side_files) =
+        decoded.map_err(|error| file::mistaken_for(&bytes).unwrap_or(error).within(path.display()))?;
     Ok((network, [vec![path.to_owned()], side_files].concat()))
 }
 

@@ -57,8 +57,8 @@ mod pipeline;
 pub mod cli;
 
 pub use error::{Error, Result};
-pub use scheme::{Params, Range, Scheme, fake_quantization};
-pub use settings::Settings;
 pub use quantizer::{Attribute, Input, Network, NetworkBuilder, Quantized, Quantizer, TensorId};
 pub use record::{Accuracy, OutputAccuracy};
+pub use scheme::{Params, Range, Scheme, fake_quantization};
+pub use settings::Settings;
 pub use tensor::Element;

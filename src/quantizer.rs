@@ -106,7 +106,8 @@ impl Quantizer {
         }
         let calibration = (self.kept.count() > 0).then_some(&self.kept as &dyn Samples);
         let context = Context { calibration, evaluation: None, cache: &Cache::disabled(), progress: &Unwatched };
-        let refined = stages::refine_after(self.optimized.clone(), &context, (!is_complete).then_some(&self.statistics))?;
+        let refined =
+            stages::refine_after(self.optimized.clone(), &context, (!is_complete).then_some(&self.statistics))?;
         let artifact = stages::quantize(&refined, &context)?;
         match artifact.record.shortfall {
             Some(shortfall) => Err(Error::new(shortfall.message).with_help(shortfall.help)),

@@ -66,7 +66,13 @@ impl NetworkBuilder {
     }
 
     /// Adds an operator with one output. The node and its output both get the name.
-    pub fn node(&mut self, name: &str, op: &str, inputs: &[TensorId], attributes: &[(&str, Attribute<'_>)]) -> TensorId {
+    pub fn node(
+        &mut self,
+        name: &str,
+        op: &str,
+        inputs: &[TensorId],
+        attributes: &[(&str, Attribute<'_>)],
+    ) -> TensorId {
         let convert = |attribute| match attribute {
             Attribute::Int(value) => ir::Attribute::Int(value),
             Attribute::Ints(values) => ir::Attribute::Ints(values.to_vec()),
@@ -88,7 +94,9 @@ impl NetworkBuilder {
         }
         format::onnx::infer_types(&mut network);
         match network.main().outputs.iter().find(|&&output| network[output].dtype.is_none()) {
-            Some(&output) => bail!("the type of the output `{}` cannot be told: check its operator's name", network[output].name),
+            Some(&output) => {
+                bail!("the type of the output `{}` cannot be told: check its operator's name", network[output].name)
+            }
             None => Ok(Network(network)),
         }
     }

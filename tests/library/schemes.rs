@@ -18,7 +18,8 @@ fn scales_and_offsets_are_arm_nns_bit_for_bit() {
         for (scheme, expected) in SCHEMES.iter().zip(fields[2..].chunks(2)) {
             let params = scheme.params(range).unwrap();
             // Arm NN lets a tiny range's scale underflow to zero, which no runtime can divide by.
-            let bits = Some(expected[0].parse().unwrap()).filter(|&bits| bits != 0).unwrap_or(f32::MIN_POSITIVE.to_bits());
+            let bits =
+                Some(expected[0].parse().unwrap()).filter(|&bits| bits != 0).unwrap_or(f32::MIN_POSITIVE.to_bits());
             assert_eq!((params.scale.to_bits(), params.offset), (bits, expected[1].parse().unwrap()), "{scheme} {row}");
         }
     }

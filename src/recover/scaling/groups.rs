@@ -51,9 +51,9 @@ pub fn find<'a>(network: &'a Network, wiring: &'a Wiring<'a>, plan: &'a Plan, ta
     network.entries.iter().flat_map(|&entry| &network[entry].nodes).for_each(|node| finder.visit(node));
 
     let bodies = network.live_graphs().into_iter().filter(|graph| !network.entries.contains(graph));
-    let used_in = |body: GraphId| network[body].nodes.iter().flat_map(Node::input_values).chain(network[body].outputs.clone());
-    let untouchable: HashSet<_> =
-        bodies.flat_map(used_in).chain(plan.pins.keys().copied()).collect();
+    let used_in =
+        |body: GraphId| network[body].nodes.iter().flat_map(Node::input_values).chain(network[body].outputs.clone());
+    let untouchable: HashSet<_> = bodies.flat_map(used_in).chain(plan.pins.keys().copied()).collect();
     let mut groups = finder.groups;
     for group in &mut groups {
         let members = || group.members.iter().map(|&(member, _)| member);

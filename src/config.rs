@@ -107,3 +107,6 @@ impl Pipeline {
         Ok(Self { file: file.to_owned(), network, calibration, evaluation, settings, export, origins: origins.clone() })
     }
 }
+
+#[cfg(test)]
+mod tests;

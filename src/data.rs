@@ -168,3 +168,6 @@ pub fn content_hash(sample: &Sample) -> blake3::Hash {
     }
     hasher.finalize()
 }
+
+#[cfg(test)]
+pub mod tests;

@@ -98,7 +98,9 @@ impl Part {
             _ => (None, None),
         };
         let labels = labels.transpose().map_err(blame_labels)?;
-        let (entry, indices) = first_fit(entries, |entry| pair_up(&file, label_index, source, table, entry))?;
+        let pair = |lone| first_fit(entries, |entry| pair_up(&file, label_index, source, table, entry, lone));
+        // Names choose the entry first. Only then may a lone array feed an input of another name.
+        let (entry, indices) = pair(false).or_else(|_| pair(true))?;
         let mut arrays = Vec::new();
         for (input, &index) in entry.inputs.iter().zip(&indices) {
             let array = file.array(index, spool)?;
@@ -138,11 +140,22 @@ fn find(file: &ArrayFile, name: &str) -> Result<usize> {
 }
 
 /// For each input, the array that feeds it.
-fn pair_up(file: &ArrayFile, labels: Option<usize>, source: &Source, table: &str, entry: &Entry) -> Result<Vec<usize>> {
+fn pair_up(
+    file: &ArrayFile,
+    labels: Option<usize>,
+    source: &Source,
+    table: &str,
+    entry: &Entry,
+    lone_needs_no_name: bool,
+) -> Result<Vec<usize>> {
     let key = format!("{table}.inputs");
     let candidates = (0..file.names.len()).filter(|&index| Some(index) != labels).collect_vec();
     let array_for = |(input, renamed): (&Input, Option<&String>)| match (renamed, &candidates[..]) {
-        (_, &[lone]) if entry.inputs.len() == 1 && (renamed.is_none() || file.names[lone].is_empty()) => Ok(lone),
+        (_, &[lone])
+            if lone_needs_no_name && entry.inputs.len() == 1 && (renamed.is_none() || file.names[lone].is_empty()) =>
+        {
+            Ok(lone)
+        }
         (Some(name), _) => find(file, name).map_err(|error| error.at_key(&key)),
         (None, _) => find(file, &input.short_name).or_else(|_| find(file, &input.name)).map_err(|error| {
             let names = candidates.iter().map(|&index| file.names[index].as_str()).filter(|name| !name.is_empty());

@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use super::source::Numbers;
 use crate::error::{Error, Result, bail, nearest};
+use crate::format::tflite::signature_name;
 use crate::ir::{Dim, Format, Graph, GraphId, Network, ValueId};
 use crate::sample::Sample;
 use crate::settings::InputId;
@@ -27,7 +28,7 @@ pub struct Entry {
 #[derive(Debug, Clone)]
 pub struct Input {
     pub name: String,
-    /// The name without what TensorFlow adds: `x` for `serving_default_x:0`.
+    /// Its name in a TFLite signature, or else its name without TensorFlow's `:0`.
     pub short_name: String,
     pub dtype: DType,
     pub shape: Option<Vec<Dim>>,
@@ -86,12 +87,10 @@ impl Entry {
             let masks = additive_masks(graph);
             let input = |id: &ValueId| {
                 let value = &network[*id];
-                let bare = value.name.strip_suffix(":0").unwrap_or(&value.name);
-                let prefixes = [&graph.name, "serving_default"];
-                let short = prefixes.iter().find_map(|prefix| bare.strip_prefix(prefix)?.strip_prefix('_'));
+                let in_signature = (network.format == Format::Tflite).then(|| signature_name(value)).flatten();
                 Input {
                     name: value.name.clone(),
-                    short_name: short.filter(|_| network.format == Format::Tflite).unwrap_or(bare).to_owned(),
+                    short_name: in_signature.unwrap_or_else(|| value.name.trim_end_matches(":0").to_owned()),
                     dtype: value.dtype.unwrap_or(DType::F32),
                     shape: value.shape.clone(),
                     is_additive_mask: masks.contains(id),

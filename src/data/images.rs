@@ -44,6 +44,8 @@ struct Recipe {
     interpolation: Interpolation,
     /// The height and width to cut out, where they are set.
     crop: [Option<u32>; 2],
+    /// `crop` is written and `resize` is not, so only an image that is too small is scaled.
+    keeps_scale: bool,
     /// For each of the input's channels: the image's channel, and the value for each of its 256 levels.
     levels: Vec<(usize, Vec<f32>)>,
     /// For each input, its constant, or nothing for the image's.
@@ -118,7 +120,8 @@ impl Recipe {
         }
         let too_small = |axis: usize| least.is_some_and(|least| least[axis] < crop[axis]);
         let is_exact = matches!(source.resize, Some(Size::HeightWidth(_)));
-        if if is_exact { too_small(0) || too_small(1) } else { too_small(0) && too_small(1) } {
+        let cannot_cover = if is_exact { too_small(0) || too_small(1) } else { too_small(0) && too_small(1) };
+        if cannot_cover {
             let message = format!("`resize` makes images smaller than the part to keep: {takes}");
             return misfit("resize", message, "raise `resize` to the size of `crop`, or of the input");
         }
@@ -127,9 +130,19 @@ impl Recipe {
             resize: source.resize,
             interpolation: source.interpolation.unwrap_or_default(),
             crop,
+            keeps_scale: source.crop.is_some() && source.resize.is_none(),
             levels: levels(source, table, geometry.channels, input.dtype)?,
             fill: fill.into_iter().map(Option::<&Numbers>::cloned).collect(),
         })
+    }
+
+    /// Equal for recipes that give equal samples, however they were written.
+    fn hash(&self, entry: &Entry) -> blake3::Hash {
+        let Self { geometry, resize, interpolation, crop, keeps_scale, levels, fill } = self;
+        let types = entry.inputs.iter().map(|input| input.dtype.to_string()).collect_vec();
+        let parts =
+            (entry.graph.0, types, geometry.shape([0, 0]), resize, interpolation, crop, keeps_scale, levels, fill);
+        blake3::hash(&postcard::to_stdvec(&parts).expect("plain data serializes"))
     }
 
     /// The height and width after scaling. Without `resize`, an image just covers the part to keep.
@@ -140,7 +153,7 @@ impl Recipe {
             None => {
                 let ratios =
                     self.crop.iter().zip(size).filter_map(|(&crop, side)| Some(f64::from(crop?) / f64::from(side)));
-                ratios.reduce(f64::max).unwrap_or(1.0)
+                ratios.chain(self.keeps_scale.then_some(1.0)).reduce(f64::max).unwrap_or(1.0)
             }
         };
         size.map(|side| (f64::from(side) * ratio).round_ties_even().max(1.0) as u32)
@@ -210,16 +223,6 @@ impl Images {
 
     fn label(&self, row: usize) -> Option<i64> {
         self.labels.as_ref().map(|(_, labels)| labels[row])
-    }
-}
-
-impl Recipe {
-    /// Equal for recipes that give equal samples, however they were written.
-    fn hash(&self, entry: &Entry) -> blake3::Hash {
-        let Self { geometry, resize, interpolation, crop, levels, fill } = self;
-        let types = entry.inputs.iter().map(|input| input.dtype.to_string()).collect_vec();
-        let parts = (entry.graph.0, types, geometry.shape([0, 0]), resize, interpolation, crop, levels, fill);
-        blake3::hash(&postcard::to_stdvec(&parts).expect("plain data serializes"))
     }
 }
 

@@ -68,6 +68,9 @@ pub struct Target {
     /// Those of `kernels` that have no 16-bit form.
     #[serde(default)]
     pub no_16_bit: Vec<String>,
+    /// Those of `kernels` that have no unsigned 8-bit form.
+    #[serde(default)]
+    pub no_unsigned: Vec<String>,
     /// Integer kernels that can write floats.
     #[serde(default)]
     pub float_output: Vec<String>,
@@ -80,6 +83,9 @@ pub struct Target {
     /// Operators whose weights have one scale for all channels.
     #[serde(default)]
     pub per_tensor_weights: Vec<String>,
+    /// Schemes whose kernels take one weight scale for all channels.
+    #[serde(default)]
+    pub per_tensor_schemes: Vec<Scheme>,
     #[serde(default)]
     pub fixed_outputs: Vec<FixedOutput>,
     /// Embedding tables get a scale per row and are read as floats.
@@ -163,7 +169,12 @@ impl Target {
     }
 
     pub fn has_kernel(&self, node: &Node, scheme: Scheme) -> bool {
-        self.kernels.contains(&node.op) && !(scheme.is_16_bit_integer() && self.no_16_bit.contains(&node.op))
+        let lacking = match scheme {
+            Scheme::QAsymmU8 => &self.no_unsigned[..],
+            _ if scheme.is_16_bit_integer() => &self.no_16_bit,
+            _ => &[],
+        };
+        self.kernels.contains(&node.op) && !lacking.contains(&node.op)
     }
 
     pub fn fixed_output(&self, node: &Node, scheme: Scheme) -> Option<Params> {

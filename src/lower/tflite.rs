@@ -1,15 +1,152 @@
-//! TFLite's form of a quantized network.
+//! TFLite's form: operators on integer tensors that carry their scales, with conversions only at the borders.
 
+mod half;
+mod layers;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::edges::{self, Dialect, Draft};
 use crate::error::Result;
-use crate::ir::Network;
-use crate::plan::{Plan, Quantization};
+use crate::format::tflite::{self, make_node, set_quantization};
+use crate::ir::{Attribute, Network, Node, Value, ValueId, Wiring};
+use crate::plan::{Compute, EncodingId, Plan, Quantization};
+use crate::scheme::{Params, Scheme};
 use crate::target::Target;
+use crate::tensor::DType;
 
-pub(super) fn lower(
-    _network: &Network,
-    _plan: &Plan,
-    _quantization: &Quantization,
-    _target: &Target,
-) -> Result<Network> {
-    todo!()
+struct Lowering<'a> {
+    plan: &'a Plan,
+    quantization: &'a Quantization,
+    /// By their inputs, the clamps that the node before them takes over.
+    absorbed: HashMap<ValueId, &'a Node>,
+    /// For a float value, the codes that it is or was to be made from.
+    codes: HashMap<ValueId, ValueId>,
+    params: BTreeMap<ValueId, Params>,
+}
+
+pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, _: &Target) -> Result<Network> {
+    let wiring = Wiring::new(network);
+    let absorbable = |(&unclamped, &clamped): (&ValueId, &ValueId)| {
+        let (clamp, params) = (wiring.writer(clamped)?, quantization[plan.stored[&clamped]]);
+        let bounds = network.clamp_bounds(clamp)?;
+        let is_needless = (params.quantize(bounds.min), params.quantize(bounds.max)) == params.scheme.codes();
+        (is_needless || tflite::fuse(wiring.writer(unclamped)?, clamp).is_some()).then_some((unclamped, clamp))
+    };
+    let absorbed = plan.absorbed.iter().filter_map(absorbable).collect();
+    let mut lowering = Lowering { plan, quantization, absorbed, codes: HashMap::new(), params: BTreeMap::new() };
+    let mut lowered = edges::rewrite(network, plan, &mut lowering);
+    // Only now, since an output's name and all that goes with it have been handed over.
+    for (codes, Params { scale, offset, .. }) in lowering.params {
+        let given = tflite::Quantization { scales: vec![scale], offsets: vec![offset.into()], axis: 0 };
+        set_quantization(&mut lowered[codes], given);
+    }
+    remove_unread_floats(&mut lowered);
+    half::convert(&mut lowered, plan);
+    Ok(lowered)
+}
+
+/// Every edge has been given floats, which integer readers pass by.
+fn remove_unread_floats(network: &mut Network) {
+    for graph in &mut network.graphs {
+        let read: HashSet<_> = graph.nodes.iter().flat_map(Node::input_values).chain(graph.outputs.clone()).collect();
+        graph.nodes.retain(|node| node.op != "DEQUANTIZE" || node.output_values().any(|floats| read.contains(&floats)));
+    }
+}
+
+/// A value that a node computes, shaped like another and named after it.
+fn derive(network: &mut Network, like: ValueId, suffix: &str, dtype: DType) -> ValueId {
+    let name = format!("{}_{suffix}", network[like].name);
+    network.add_value(Value { name, dtype: Some(dtype), constant: None, ..network[like].clone() })
+}
+
+fn emit(draft: &mut Draft, op: &str, inputs: &[ValueId], output: ValueId) -> ValueId {
+    draft.nodes.push(make_node(&mut draft.network, op, inputs, &[output]));
+    output
+}
+
+impl Lowering<'_> {
+    fn new_codes(&mut self, draft: &mut Draft, like: ValueId, params: Params) -> ValueId {
+        let codes = derive(&mut draft.network, like, "quantized", params.scheme.dtype());
+        self.params.insert(codes, params);
+        codes
+    }
+
+    fn convert(&mut self, draft: &mut Draft, like: ValueId, from: ValueId, params: Params) -> ValueId {
+        let codes = self.new_codes(draft, like, params);
+        emit(draft, "QUANTIZE", &[from], codes)
+    }
+
+    /// Has a node read and write codes.
+    fn in_integers(&mut self, draft: &mut Draft, node: &mut Node, scheme: Scheme) {
+        for (slot, input) in node.inputs.iter_mut().enumerate() {
+            if self.plan.reads.contains_key(&(node.id, slot)) {
+                *input = input.map(|floats| self.codes[&floats]);
+            }
+        }
+        for output in node.outputs.iter_mut().flatten() {
+            if let Some(&encoding) = self.plan.stored.get(output) {
+                let codes = self.new_codes(draft, *output, self.quantization[encoding]);
+                self.codes.insert(std::mem::replace(output, codes), codes);
+            }
+        }
+        if scheme.is_16_bit_integer() {
+            node.set_attribute("power_of_two_scales", Attribute::Int(0));
+        }
+    }
+}
+
+impl Dialect for Lowering<'_> {
+    fn quantize(&mut self, draft: &mut Draft, floats: ValueId, encoding: EncodingId) -> ValueId {
+        let params = self.quantization[encoding];
+        if let Some(values) = &draft.network[floats].constant {
+            let codes = self.quantization.constant_codes(values, encoding);
+            let codes = draft.network.add_constant(draft.network[floats].name.clone(), codes);
+            self.params.insert(codes, params);
+            return codes;
+        }
+        let from = match self.codes.get(&floats).map(|codes| (*codes, self.params[codes])) {
+            None => floats,
+            Some((codes, held)) if held == params => return codes,
+            // No kernel goes from 16 bits straight to unsigned 8.
+            Some((codes, held)) if held.scheme.is_16_bit_integer() && params.scheme == Scheme::QAsymmU8 => {
+                let signed = Params { scheme: Scheme::QAsymmS8, offset: params.offset - 128, ..params };
+                self.convert(draft, floats, codes, signed)
+            }
+            Some((codes, _)) => codes,
+        };
+        self.convert(draft, floats, from, params)
+    }
+
+    fn dequantize(&mut self, draft: &mut Draft, original: ValueId, codes: ValueId, _: EncodingId) -> ValueId {
+        let floats = derive(&mut draft.network, original, "dequantized", DType::F32);
+        self.codes.insert(floats, codes);
+        emit(draft, "DEQUANTIZE", &[codes], floats)
+    }
+
+    fn receive(&mut self, draft: &mut Draft, input: ValueId, encoding: EncodingId) -> ValueId {
+        let params = self.quantization[encoding];
+        draft.network[input].dtype = Some(params.scheme.dtype());
+        self.params.insert(input, params);
+        input
+    }
+
+    fn fuses_clamp(&self, unclamped: ValueId) -> bool {
+        self.absorbed.contains_key(&unclamped)
+    }
+
+    fn node(&mut self, draft: &mut Draft, mut node: Node) {
+        if node.input(0).is_some_and(|input| self.fuses_clamp(input)) {
+            return;
+        }
+        if let Some(clamp) = node.output(0).and_then(|output| self.absorbed.get(&output)) {
+            node = tflite::fuse(&node, clamp).unwrap_or_else(|| Node { outputs: clamp.outputs.clone(), ..node });
+        }
+        if let Compute::Integer(scheme) = self.plan.compute(&node) {
+            self.in_integers(draft, &mut node, scheme);
+        }
+        match self.plan.layers.contains_key(&node.id) {
+            true => layers::lay(draft, node, self.plan, self.quantization),
+            false => draft.nodes.push(node),
+        }
+    }
 }

@@ -7,7 +7,8 @@ use itertools::Itertools;
 use super::weights::WeightForm;
 use super::{Compute, Decision, Layer, Plan, Site};
 use crate::error::{Error, Result};
-use crate::ir::{Kind, Linear, Node, NodeId, ValueId};
+use crate::format::tflite;
+use crate::ir::{Format, Kind, Linear, Node, NodeId, ValueId, operators};
 use crate::scheme::Scheme;
 use crate::settings::{Activations, Granularity};
 use crate::target::{BiasType, Placement};
@@ -159,6 +160,7 @@ fn is_plain_product(site: &Site<'_>, node: &Node) -> bool {
     node.input_values().count() == 2
         && (constants == 0 || !site.target.saturates)
         && node.ints("kernel_shape").is_none()
+        && operators::tflite::weight_slot(node).is_none()
 }
 
 fn applies_mask(site: &Site<'_>, node: &Node) -> bool {
@@ -212,8 +214,15 @@ fn table(site: &Site<'_>, node: &Node) -> Option<Linear> {
 fn form(site: &Site<'_>, node: &Node, linear: &Linear, integer_input: bool) -> WeightForm {
     let (target, wish) = (site.target, site.wishes.of(node));
     let pin = node.input(linear.weight_slot).and_then(|weight| site.wishes.pins.get(&weight)).map(|pin| pin.range);
+    let kernel_has_one_scale = target.per_tensor_weights.contains(&node.op)
+        || wish.calibrated().is_some_and(|scheme| target.per_tensor_schemes.contains(&scheme));
+    // Weights that the file held as integers find their old codes again on the same grid.
+    let in_tflite = node.input(linear.weight_slot).filter(|_| site.network.format == Format::Tflite);
+    let stored = in_tflite.and_then(|weight| tflite::quantization(&site.network[weight]));
     let granularity = match wish.granularity {
-        _ if pin.is_some() || target.per_tensor_weights.contains(&node.op) => Granularity::Tensor,
+        _ if pin.is_some() || kernel_has_one_scale || stored.is_some_and(|q| q.scales.len() == 1) => {
+            Granularity::Tensor
+        }
         Granularity::Block if linear.window.is_some() && linear.group_inputs() < wish.block_size => {
             Granularity::Channel
         }

@@ -13,7 +13,11 @@ macro_rules! assert_snapshot {
 
 mod project;
 
+mod cache;
+mod commands;
 mod examples;
+mod faults;
 mod input;
 mod onnx;
+mod review;
 mod tflite;

@@ -5,6 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+pub const SMALL_PIPELINE: &str = r#"
+network.path = "net.onnx"
+calibration = [{ arrays = "samples.npz" }]
+quantize.effort = "fast"
+export.path = "out/a.onnx"
+"#;
+
 pub struct Project {
     folder: tempfile::TempDir,
 }
@@ -35,6 +42,15 @@ impl Project {
         project
     }
 
+    /// The example network as `net.onnx`, its samples as `samples.npz`, and a quick pipeline `a.toml` over them.
+    pub fn small() -> Self {
+        let (project, example) = (Self::empty(), Path::new(env!("CARGO_MANIFEST_DIR")).join("pipelines/fashion"));
+        project.write("net.onnx", fs::read(example.join("fashion.onnx")).unwrap());
+        project.write("samples.npz", fs::read(example.join("calibration.npz")).unwrap());
+        project.write("a.toml", SMALL_PIPELINE);
+        project
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join("project").join(name)
     }
@@ -49,6 +65,29 @@ impl Project {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, content).unwrap();
         self
+    }
+
+    /// Replaces every `old` in a file with `new`. In a network, keep to the same length.
+    pub fn patch(&self, name: &str, old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> &Self {
+        let (mut content, old) = (self.bytes(name), old.as_ref());
+        let places: Vec<_> = (0..content.len()).filter(|&at| content[at..].starts_with(old)).collect();
+        assert!(!places.is_empty(), "{name} has nothing to replace");
+        for at in places.into_iter().rev() {
+            content.splice(at..at + old.len(), new.as_ref().iter().copied());
+        }
+        self.write(name, content)
+    }
+
+    /// Changes the last bit of one weight of `net.onnx`, and neither the file's size nor its time.
+    pub fn change_a_weight(&self) {
+        let (path, mut content) = (self.path("net.onnx"), self.bytes("net.onnx"));
+        let time = fs::metadata(&path).unwrap().modified().unwrap();
+        // The name is followed by the field tag and three bytes of length of the largest weight's data.
+        let name = b"features.conv.weight\x4a";
+        let at = content.windows(name.len()).position(|window| window == name).unwrap();
+        content[at + name.len() + 3] ^= 1;
+        self.write("net.onnx", content);
+        fs::File::options().write(true).open(path).unwrap().set_modified(time).unwrap();
     }
 
     pub fn bytes(&self, name: &str) -> Vec<u8> {

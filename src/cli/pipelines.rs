@@ -1,0 +1,112 @@
+//! The `run` and `check` commands: each pipeline in turn, whatever became of the one before.
+
+use std::path::Path;
+
+use miette::Diagnostic;
+use serde_json::{Value, json};
+
+use super::arguments::{Options, Pipelines};
+use super::terminal::{self, Bar, print, print_json};
+use super::{Status, summary};
+use crate::cache::{Cache, disk};
+use crate::config::Pipeline;
+use crate::error::{Error, Result};
+use crate::pipeline::{self, Mode, Outcome, Verdict};
+use crate::report::words::counted;
+
+pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Result<Status> {
+    // Where a signal is ignored, as under nohup, this fails and the long stages stay immune to it.
+    let _ = ctrlc::try_set_handler(interrupted);
+    let before_writing = || drop(ctrlc::set_handler(interrupted));
+    let cache = open_cache(options);
+    let (mut statuses, mut documents, mut done) = (Vec::new(), Vec::new(), Vec::new());
+    for file in &arguments.files {
+        let result = Pipeline::load(file, &arguments.sets.sets).and_then(|pipeline| {
+            if mode == Mode::Run {
+                pipeline::refuse_shared_outputs(&pipeline, &done)?;
+            }
+            Ok((pipeline::interpret(&pipeline, mode, &cache, &Bar::new(), before_writing)?, pipeline))
+        });
+        let (outcome, pipeline) = match result {
+            Ok(interpreted) => interpreted,
+            Err(error) => {
+                if arguments.files.len() > 1 && !options.json {
+                    print(&summary::failure(file))?;
+                }
+                terminal::complain(&error);
+                statuses.push(Status::Failed);
+                documents.push(json!({ "pipeline": text(file), "status": "failed", "error": error_json(&error) }));
+                continue;
+            }
+        };
+        if options.json {
+            documents.push(outcome_json(file, &pipeline, &outcome));
+        } else {
+            print(&summary::outcome(file, &pipeline, &outcome, arguments.detail.limit()))?;
+        }
+        if let Verdict::Refused(error) | Verdict::Unrecorded(error) = &outcome.verdict {
+            terminal::complain(error);
+        }
+        let is_done = matches!(outcome.verdict, Verdict::Written { .. } | Verdict::Matches);
+        statuses.push(if is_done { Status::Done } else { Status::Finding });
+        done.push(pipeline);
+    }
+    if options.json {
+        print_json(&documents)?;
+    } else if statuses.len() > 1 {
+        let passed = statuses.iter().filter(|&&status| status == Status::Done).count();
+        print(&format!("{passed} of {} passed\n", counted(statuses.len(), "pipeline")))?;
+    }
+    Ok(statuses.into_iter().max().unwrap_or(Status::Done))
+}
+
+fn interrupted() {
+    const ENDED_BY_CTRL_C: i32 = 130;
+    disk::clean_up_and_exit(ENDED_BY_CTRL_C)
+}
+
+fn open_cache(options: &Options) -> Cache {
+    let folder = options.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("quantline")));
+    match folder {
+        Some(folder) if !options.no_cache => Cache::open(&folder, options.cache_limit_mib.saturating_mul(1 << 20)),
+        _ => Cache::disabled(),
+    }
+}
+
+fn text(path: &Path) -> Value {
+    path.to_string_lossy().into()
+}
+
+fn error_json(error: &Error) -> Value {
+    json!({ "message": error.to_string(), "help": error.help().map(|help| help.to_string()) })
+}
+
+fn outcome_json(file: &Path, pipeline: &Pipeline, outcome: &Outcome) -> Value {
+    let (export, account, record) = (&pipeline.export, &outcome.account, &outcome.account.record);
+    let (status, error, diff) = match &outcome.verdict {
+        Verdict::Written { .. } => ("written", None, None),
+        Verdict::Matches => ("matches", None, None),
+        Verdict::Differs(diff) => ("differs", None, Some(diff)),
+        Verdict::Unrecorded(error) => ("unrecorded", Some(error), None),
+        Verdict::Refused(error) => ("refused", Some(error), None),
+    };
+    let floats = record.nodes.iter().filter(|node| node.stays_float);
+    json!({
+        "pipeline": text(file),
+        "status": status,
+        "error": error.map(error_json),
+        "diff": diff,
+        "network": text(&export.path),
+        "snapshot": text(&export.snapshot),
+        "report": export.report.as_deref().map(text),
+        "inputs": account.inputs,
+        "bytes": { "before": account.size[0], "after": account.size[1] },
+        "integer_share": record.integer_share,
+        "accuracy": record.accuracy,
+        "float_nodes": floats.map(|node| json!({ "name": node.name, "op": node.op, "reason": node.reason })).collect::<Value>(),
+        "raised": record.raised,
+        "notes": record.notes,
+        "cached": outcome.cached,
+        "seconds": outcome.times.iter().map(|(stage, time)| (*stage, time.as_secs_f64())).collect::<Value>(),
+    })
+}

@@ -1,0 +1,222 @@
+//! The snapshot's format and tolerances, on a made-up account.
+
+use super::*;
+use crate::ir::Format;
+use crate::record::*;
+use crate::report::Input;
+use crate::report::diff::Diff;
+use crate::scheme::Range;
+
+const VERSION_1: &str = include_str!("../../../tests/fixtures/version-1.snap");
+
+fn account() -> Account {
+    let range = |tensor: &str, range, origin: &str| RangeRecord { tensor: tensor.into(), range, origin: origin.into() };
+    let node = |name: &str, op: &str, compute: &str, reason: &str| NodeRecord {
+        name: name.into(),
+        op: op.into(),
+        compute: compute.into(),
+        reason: reason.into(),
+        stays_float: compute == "Float32",
+        bytes: [4000, 1000],
+        own_db: Some(41.2),
+        accumulated_db: Some(35.4),
+    };
+    let tensor = |name: &str, role, storage: &str, range: Range, offset, reason: &str| TensorRecord {
+        name: name.into(),
+        node: "conv".into(),
+        role,
+        storage: storage.into(),
+        range: Some(range),
+        scale: Some(Range::of((range.max - range.min) / 255.0, (range.max - range.min) / 255.0)),
+        offset: Some(offset),
+        own_db: Some(44.0),
+        accumulated_db: (role == Role::Activation).then_some(35.4),
+        reason: reason.into(),
+        histogram: None,
+    };
+    let (image, features) = (Range::of(-2.2, 2.7), Range::of(-1.0, 6.123_456));
+    let logits = OutputAccuracy {
+        name: "logits".into(),
+        sqnr_db: 31.24,
+        cosine: 0.999_62,
+        agreement: Some(0.97),
+        top1: Some([0.9, 0.89]),
+        lost_channels: 0,
+    };
+    let pin = "[[override]]\nnodes = \"head\"\nscheme = \"Float32\"\n".into();
+    let record = Record {
+        settings: vec![("quantize.scheme".into(), "\"QAsymmU8\"".into())],
+        rewrites: vec![Rewrite { pass: "fold-batch-norm".into(), nodes: vec!["norm".into()] }],
+        ranges: vec![range("image", image, "override 1"), range("features", features, "measured")],
+        nodes: vec![node("conv", "Conv", "QAsymmU8", "default"), node("head", "Gemm", "Float32", "search")],
+        tensors: vec![
+            tensor("image", Role::Activation, "QAsymmU8", image, 114, "override 1"),
+            tensor("conv.weight", Role::Weight, "int8/tensor", Range::of(-0.5, 0.5), 0, "default"),
+            tensor("features", Role::Activation, "QAsymmU8", features, 36, "tied to 12"),
+        ],
+        integer_share: 0.9,
+        accuracy: Some(Accuracy { samples: 100, held_out: true, outputs: vec![logits] }),
+        raised: vec![Raised { node: "head".into(), reason: "its own error was 9.5 dB".into(), pin }],
+        shortfall: None,
+        notes: vec!["Scaling 14 channels gained 3.1 dB (factor 1.25).".into()],
+    };
+    let network = Input { role: "network", hash: blake3::hash(b"network").to_string(), samples: None };
+    Account { inputs: vec![network], format: Format::Onnx, size: [400_000, 110_000], record }
+}
+
+type Edit = fn(&mut Account);
+
+fn edited(edit: Edit) -> Snapshot {
+    let mut account = account();
+    edit(&mut account);
+    Snapshot::of(&account).unwrap()
+}
+
+fn original() -> Snapshot {
+    edited(|_| ())
+}
+
+fn output(account: &mut Account) -> &mut OutputAccuracy {
+    &mut account.record.accuracy.as_mut().unwrap().outputs[0]
+}
+
+fn fault(text: &str) -> String {
+    Snapshot::parse(text.as_bytes(), "a.snap").unwrap_err().to_string()
+}
+
+#[test]
+fn a_version_1_snapshot_opens_however_it_was_checked_out() {
+    let windows = format!("\u{feff}{}", VERSION_1.lines().map(|line| format!("{line} \r\n")).collect::<String>());
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for content in [VERSION_1.as_bytes(), windows.as_bytes(), &utf16] {
+        assert!(original().matches(&Snapshot::parse(content, "a.snap").unwrap()));
+    }
+}
+
+#[test]
+fn noise_matches() {
+    let edits: [Edit; 10] = [
+        |a| a.record.ranges[1].range.max *= 1.04,
+        |a| a.record.tensors[2].range = Some(Range::of(-1.3, 6.0)),
+        |a| a.record.tensors[2].offset = Some(46),
+        |a| a.record.nodes[0].own_db = Some(39.4),
+        |a| output(a).sqnr_db -= 0.9,
+        |a| output(a).agreement = Some(0.95),
+        |a| output(a).cosine = 0.999_55,
+        |a| a.size[1] += 500,
+        |a| a.record.raised[0].reason = "its own error was 10.6 dB".into(),
+        |a| a.record.notes[0] = "Scaling 15 channels gained 2.9 dB (factor 1.3).".into(),
+    ];
+    for (index, edit) in edits.into_iter().enumerate() {
+        assert!(edited(edit).matches(&original()) && original().matches(&edited(edit)), "edit {index}");
+    }
+}
+
+#[test]
+fn changes_do_not_match() {
+    let edits: [Edit; 18] = [
+        |a| a.inputs[0].hash.replace_range(63.., "x"),
+        |a| a.record.settings[0].1 = "\"QAsymmS8\"".into(),
+        |a| a.record.ranges[0].range.max = 2.700_001,
+        |a| a.record.tensors[0].offset = Some(115),
+        |a| a.record.ranges[1].range.max *= 1.1,
+        |a| a.record.tensors[2].offset = Some(50),
+        |a| a.record.tensors[1].scale = Some(Range::of(0.0045, 0.0045)),
+        |a| a.record.tensors[1].storage = "int4/tensor".into(),
+        |a| a.record.tensors[0].reason = "override 2".into(),
+        |a| a.record.tensors[2].reason = "tied to 13".into(),
+        |a| a.record.tensors.push(a.record.tensors[2].clone()),
+        |a| a.record.nodes[0].own_db = Some(38.0),
+        |a| a.record.raised[0].pin = a.record.raised[0].pin.replace("Float32", "QSymmS16"),
+        |a| output(a).sqnr_db -= 1.2,
+        |a| output(a).agreement = Some(0.94),
+        |a| a.record.accuracy = None,
+        |a| a.record.notes[0] = "Scaling 14 channels gained 6.1 dB (factor 1.25).".into(),
+        |a| a.record.rewrites.clear(),
+    ];
+    for (index, edit) in edits.into_iter().enumerate() {
+        assert!(!edited(edit).matches(&original()) && !original().matches(&edited(edit)), "edit {index}");
+    }
+}
+
+#[test]
+fn a_rewrite_keeps_matching_lines_unless_the_inputs_changed() {
+    let mut account = account();
+    account.record.nodes[0].accumulated_db = Some(36.4);
+    account.record.nodes[1].reason = "override 2".into();
+    let changed_lines = |account: &Account| {
+        let text = Snapshot::of(account).unwrap().text(Some(&original()));
+        text.lines().zip(original().text(None).lines()).filter(|(a, b)| a != b).count()
+    };
+    assert_eq!(changed_lines(&account), 1);
+    account.inputs[0].hash = "other".into();
+    assert_eq!(changed_lines(&account), 3);
+}
+
+#[test]
+fn hostile_names_round_trip() {
+    let names = ["", " ", "a b", "#", "[export]", "\"", "\\", "x=1", "a~b", "=======", "\n[export]\r", "\x1b[2J\u{9b}"];
+    for name in names.into_iter().chain(["\u{202e}é名", "\u{a0}", "\u{2028}", r"\u0041", "<<<<<<< HEAD"]) {
+        let mut account = account();
+        output(&mut account).name = name.into();
+        let record = &mut account.record;
+        (record.nodes[0].name, record.nodes[0].op, record.nodes[0].reason) = (name.into(), name.into(), name.into());
+        (record.raised[0].node, record.raised[0].pin, record.notes[0]) = (name.into(), name.into(), name.into());
+
+        let text = Snapshot::of(&account).unwrap().text(None);
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{name:?}");
+        let read = Snapshot::parse(text.as_bytes(), "a.snap").unwrap();
+        let node = read.lines.iter().find(|line| line.section == Section::Nodes).unwrap();
+        assert_eq!((node.name.as_str(), node.words().next()), (name, Some(name)));
+        assert_eq!(read.text(None), text);
+    }
+}
+
+#[test]
+fn faults_are_named() {
+    assert!(fault(&VERSION_1.replace("snapshot 1", "snapshot 2")).contains("format 2"));
+    assert!(fault("").contains("a.snap is not a snapshot"));
+    assert!(fault(&VERSION_1[..VERSION_1.find("[export]").unwrap()]).contains("ends before"));
+    assert!(fault(&VERSION_1.replace("[inputs]", "<<<<<<< HEAD")).contains("line 4 is a merge conflict marker"));
+    assert!(fault(&VERSION_1.replace("[refine]", "[inputs]")).contains("out of order"));
+    assert!(fault(&VERSION_1.replace("\nconv ", "\n\"conv ")).contains("broken quoting"));
+}
+
+#[test]
+fn no_mutation_causes_a_panic() {
+    let pieces = ["\"", "\n", "~", "=", "..", "#", "\\", " ", "NaN", "inf", "1e999", "-", "é", "[notes]\n", "dB", "0"];
+    let (mut random, original, mut opened) = (fastrand::Rng::with_seed(1), original(), 0);
+    for _ in 0..1500 {
+        let mut bytes = VERSION_1.as_bytes().to_vec();
+        for _ in 0..random.usize(1..5) {
+            let start = random.usize(..bytes.len());
+            let end = (start + random.usize(..6)).min(bytes.len());
+            bytes.splice(start..end, random.choice(pieces).unwrap().bytes());
+        }
+        if let Ok(mutant) = Snapshot::parse(&bytes, "a.snap") {
+            let diff = Diff::between(&mutant, &original);
+            assert_eq!(diff.changes.is_empty(), original.matches(&mutant));
+            assert!(!diff.text(3).is_empty() && !diff.markdown(3).is_empty());
+            assert!(Snapshot::parse(original.text(Some(&mutant)).as_bytes(), "a.snap").unwrap().matches(&original));
+            opened += 1;
+        }
+    }
+    assert!(opened > 500, "only {opened} mutants got past the parser");
+}
+
+#[test]
+fn a_diff_puts_causes_and_decisions_before_measurements() {
+    let later = edited(|a| {
+        a.record.tensors[1].own_db = Some(40.0);
+        a.record.tensors[2].own_db = Some(20.0);
+        a.record.nodes[1].compute = "QAsymmU8".into();
+        a.record.settings.push(("override.2.nodes".into(), "\"head\"".into()));
+        output(a).sqnr_db = 20.0;
+    });
+    let diff = Diff::between(&original(), &later);
+    let names: Vec<_> = diff.changes.iter().map(|change| change.name.as_str()).collect();
+    assert_eq!(names, ["override.2.nodes", "output logits", "head", "features", "conv.weight"]);
+    let markdown = diff.markdown(2);
+    assert!(markdown.contains("| SQNR of `logits` | 31.2 dB | 20.0 dB | **-11.2 dB** |"), "{markdown}");
+    assert!(markdown.contains("| node | `head` | `Float32` | `QAsymmU8` |") && markdown.contains("And 1 more change."));
+}

@@ -44,7 +44,8 @@ pub fn load(pipeline: &Pipeline) -> Result<(Network, Inputs)> {
     let watched = guard::Watched::from_now(&files);
     files.extend_from_slice(pipeline.files());
     guard::refuse_overwriting(pipeline, &files)?;
-    export::earlier_snapshot(pipeline)?;
+    // Only a snapshot that is unreadable or of a newer format stops a run.
+    let _ = export::earlier_snapshot(pipeline)?;
 
     let input = |role, hash: blake3::Hash, samples| Input { role, hash: hash.to_string(), samples };
     let mut hashes = vec![input("network", disk::hash_files(&network_files)?, None)];

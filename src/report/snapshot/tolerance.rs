@@ -71,7 +71,7 @@ pub fn same_remark(a: &str, b: &str) -> bool {
     let [a, b] = [a, b].map(|remark| remark.split_whitespace().collect::<Vec<_>>());
     let same_figure = |index: usize| {
         let [x, y] =
-            [a[index], b[index]].map(|word| word.trim_matches(['(', ')', ',', ';', ':']).trim_end_matches('.'));
+            [a[index], b[index]].map(|word| word.trim_start_matches('(').trim_end_matches([')', ',', ';', ':', '.']));
         let is_whole = x.bytes().chain(y.bytes()).all(|digit| digit.is_ascii_digit());
         let names = is_whole && index > 0 && matches!(a[index - 1].trim_start_matches('('), "override" | "to");
         let [x_ends, y_ends] = [ends(x.trim_end_matches('%'))?, ends(y.trim_end_matches('%'))?];

@@ -29,15 +29,20 @@ impl Set {
             return Err(text.point(error, PREFIX.len()..text.content.len(), "here"));
         };
         let (path, shape) = follow(&text, key)?;
-        let mut checker = Checker::new(&text, text.content.len() - written.trim_start().len());
+        let start = text.content.len() - written.trim_start().len();
         let dotted = itertools::join(path.iter().map(|(part, _)| part), ".");
         let written = written.trim();
-        // A value is TOML where the key takes what TOML makes of it, and otherwise text as it stands.
+        let (lower_case, bracketed) = (written.to_ascii_lowercase(), format!("[{written}]"));
+        let as_toml = DeValue::parse(if matches!(shape, Shape::Switch) { &lower_case } else { written }).ok();
+        let as_list = DeValue::parse(&bracketed).ok().filter(|_| as_toml.is_none() && written.contains(','));
         let as_text = Spanned::new(0..written.len(), DeValue::String(written.into()));
-        let lower_case = written.to_ascii_lowercase();
-        let parsed = DeValue::parse(if matches!(shape, Shape::Switch) { &lower_case } else { written }).ok();
-        let takes = |value: &Spanned<DeValue>| narrowed(shape, value.get_ref()).is_some();
-        let value = parsed.filter(|parsed| takes(parsed) || !takes(&as_text)).unwrap_or(as_text);
+        // The first reading that the key takes holds. If it takes none, the first is the one to complain of.
+        let readings = [(as_toml, start), (as_list, start - 1), (Some(as_text), start)];
+        let readings = readings.into_iter().filter_map(|(value, start)| Some((value?, start)));
+        let (value, start) = readings
+            .min_by_key(|(value, _)| narrowed(shape, value.get_ref()).is_none())
+            .expect("any value reads as text");
+        let mut checker = Checker::new(&text, start);
         let value = checker.value(&dotted, shape, &value)?;
         let spans = checker.spans;
         Ok(Self { text, path, value, spans })

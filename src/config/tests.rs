@@ -117,6 +117,7 @@ fn a_set_needs_no_quotes_and_equals_the_same_key_in_the_file() {
         ("override.0.input=1", "[[override]]\ninput = 1"),
         ("override.0.input='1'", "[[override]]\ninput = '1'"),
         ("override.0.range=[0,1]", "[[override]]\nrange = [0, 1]"),
+        ("override.0.range=-1,1", "[[override]]\nrange = [-1, 1]"),
         ("override.0={ op = 'Add' }", "[[override]]\nop = 'Add'"),
     ];
     let folder = Folder::new();

@@ -26,8 +26,8 @@ pub fn find(pattern: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
     let base = pattern.ancestors().find(|folder| or_here(folder).is_dir()).unwrap_or(Path::new(""));
     let rest = pattern.strip_prefix(base).unwrap_or(pattern).iter().map(|part| part.to_string_lossy()).join("/");
     let glob = if rest.is_empty() { "**" } else { &rest };
-    if !glob.contains(['*', '?', '[', '{']) {
-        return Err(missing(pattern));
+    if let Some(first) = glob.split('/').next().filter(|first| !first.contains(['*', '?', '[', '{'])) {
+        return Err(missing(if first == glob { pattern.to_owned() } else { base.join(first) }.as_path()));
     }
     let matcher = GlobBuilder::new(glob).literal_separator(true).case_insensitive(true).build();
     let matcher = matcher.in_file(pattern)?.compile_matcher();

@@ -203,6 +203,13 @@ fn levels(source: &Source, table: &str, channels: usize, dtype: DType) -> Result
     let divide = source.divide.unwrap_or(if dtype.is_float() { 255.0 } else { 1.0 });
     let mean = per_channel("mean", &source.mean, if dtype == DType::I8 && divide == 1.0 { 128.0 } else { 0.0 })?;
     let std = per_channel("std", &source.std, 1.0)?;
+    for (key, numbers) in [("mean", &mean), ("std", &std)] {
+        if source.divide.is_none() && dtype.is_float() && numbers.iter().any(|&number| number > 2.0) {
+            return Err(Error::new(format!("`{key}` suits pixels of 0..255, but they are first divided by 255"))
+                .with_help("add `divide = 1`, or `divide = 255` if this is meant")
+                .at_key(format!("{table}.{key}")));
+        }
+    }
     let is_reversed = source.channel_order == Some(ChannelOrder::Bgr) && channels >= 3;
     let channel = |index: usize| {
         let values = (0..=255u8).map(|level| (f32::from(level) / divide - mean[index]) / std[index]);

@@ -18,8 +18,8 @@ use crate::tensor::{DType, Tensor};
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit.
 const MAX_HEADER_BYTES: usize = 10_000;
-/// How much is unpacked or reordered at a time.
-const BLOCK_BYTES: usize = 8 << 20;
+/// How much of an array in Fortran order is reordered at a time.
+const BLOCK_BYTES: usize = 32 << 20;
 
 /// A file of arrays. A `.npy` file has one, with an empty name.
 pub struct ArrayFile {

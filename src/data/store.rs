@@ -48,6 +48,7 @@ impl Region {
     /// Fills `buffer` with `pieces` equal pieces that lie `stride` bytes apart.
     pub fn gather(&self, offset: u64, stride: u64, pieces: usize, buffer: &mut [u8]) -> io::Result<()> {
         let piece_size = (buffer.len() / pieces.max(1)).max(1);
+        let piece_size = if piece_size as u64 == stride { buffer.len().max(1) } else { piece_size };
         self.with_file(|file| {
             buffer.chunks_mut(piece_size).zip(0..).try_for_each(|(piece, index)| {
                 file.seek(SeekFrom::Start(self.start + offset + index * stride))?;

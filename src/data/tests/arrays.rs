@@ -34,7 +34,7 @@ fn every_way_to_store_an_array_gives_the_same_samples() {
 
 #[test]
 fn a_fortran_array_of_several_blocks_keeps_its_rows() {
-    let (rows, width) = (9_000, 256);
+    let (rows, width) = (33_000, 256);
     let data = (0..width).flat_map(|column| (0..rows).map(move |row| (row * width + column) as f32)).collect_vec();
     let folder = Folder::new();
     folder.write("a.npy", npy_with("<f4", "True", &[rows, width], bytemuck::cast_slice(&data)));

@@ -130,6 +130,7 @@ fn unusable_images_and_keys_are_refused_with_their_cause() {
         (&jpeg, "resize = 16384", "128 megapixels"),
         (&jpeg, "crop = 5", "another size than the network's"),
         (&jpeg, "resize = 3", "smaller than the part to keep"),
+        (&jpeg, "mean = [124, 116, 104]", "add `divide = 1`"),
         (&jpeg, "mean = [1, 2]", "`mean` has 2 numbers"),
     ];
     let folder = Folder::new();

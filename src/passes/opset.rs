@@ -18,6 +18,9 @@ const OLDEST: i64 = 7;
 /// Does nothing to a network that is new enough already, or is not ONNX.
 pub fn upgrade_opset(network: &mut Network, at_least: i64) -> Result<Option<Rewrite>> {
     let from = network.opset();
+    // ONNX's checker refuses the first version of this operator, so no output may keep it.
+    let is_withdrawn = (18..21).contains(&from) && network.nodes().any(|node| node.is("GroupNormalization"));
+    let at_least = if is_withdrawn { at_least.max(21) } else { at_least };
     if network.format != Format::Onnx || from >= at_least {
         return Ok(None);
     }

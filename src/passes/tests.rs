@@ -208,7 +208,6 @@ fn padding() {
     let fires = [
         ("IMAGE; p = ints 0,0,1,2,0,0,3,0; a = Pad x p; y = Conv a w pads=[1,0,0,1] strides=[2,2]; return y", "Conv"),
         ("IMAGE; p = ints 0,0,1,1,0,0,1,1; a = Pad x p; y = Conv a w auto_pad=VALID; return y a", "Pad Conv"),
-        ("IMAGE; p = ints 1,2; z = float 0; s = ints -1; a = Pad x p z s; y = Conv a w; return y", "Conv"),
     ];
     let declines = [
         "IMAGE; p = ints 0,0,1,1,0,0,1,1; a = Pad x p mode=reflect; y = Conv a w; return y",
@@ -218,6 +217,10 @@ fn padding() {
         "IMAGE; p = ints 0,0,1,1,0,0,1,1; a = Pad x p; y = Conv a w auto_pad=SAME_UPPER; return y",
     ];
     check("fold-padding", &fires, &declines);
+
+    let mut network = build("IMAGE; p = ints 1,2; z = float 0; s = ints -1; a = Pad x p z s; y = Conv a w; return y");
+    optimize(&mut network, &only("fold-padding"), &|_| false).unwrap();
+    assert_eq!(network.main().nodes[0].ints("pads"), Some(&[0, 1, 0, 2][..]));
 }
 
 #[test]

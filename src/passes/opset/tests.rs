@@ -62,6 +62,43 @@ fn raised_networks_compute_the_same() {
 }
 
 #[test]
+fn changed_defaults_and_names_are_spelled_out() {
+    let raised = |opset, text: &str| {
+        let mut network = sketch(opset, &format!("input x 1,4,4,2; input g 1,4; {text}; return y"));
+        upgrade_opset(&mut network, 21).unwrap();
+        (network.main().nodes[0].clone(), network)
+    };
+    let (node, _) = raised(10, "b = ints 0; y = RoiAlign x g b");
+    assert_eq!(node.text("coordinate_transformation_mode"), Some("output_half_pixel"));
+    assert_eq!(raised(16, "y = GridSample x x mode=bicubic").0.text("mode"), Some("cubic"));
+    let (node, network) = raised(17, "y = DFT x");
+    assert_eq!(network.constant_input(&node, 2).unwrap().to_i64(), [1]);
+}
+
+#[test]
+fn group_parameters_become_channel_parameters() {
+    let with = |opset, scale| {
+        sketch(
+            opset,
+            &format!("input x 1,4,3; s = floats {scale}; y = GroupNormalization x s s num_groups=2; return y"),
+        )
+    };
+    let mut network = with(18, "2,3");
+    upgrade_opset(&mut network, 13).unwrap();
+    assert_close(&run(&network), &run(&with(21, "2,2,3,3")), "GroupNormalization");
+}
+
+#[test]
+fn a_batched_scan_scans_each_item() {
+    let start = "input s 2,3; input x 2,4,3";
+    let scan = "graph b; input p 3; input q 3; r = Add p q; return r; y = Scan _ s x num_scan_inputs=1 body=@b";
+    let mut network = sketch(8, &format!("{start}; {scan}; return y"));
+    upgrade_opset(&mut network, 13).unwrap();
+    let sum = sketch(13, &format!("{start}; a = ints 1; t = ReduceSum x a keepdims=0; y = Add s t; return y"));
+    assert_close(&run(&network), &run(&sum), "Scan");
+}
+
+#[test]
 fn a_softmax_on_the_last_axis_stays_one_node() {
     let mut network = sketch(11, "input x ?,2,?,?; y = Softmax x axis=3; return y");
     upgrade_opset(&mut network, 13).unwrap();

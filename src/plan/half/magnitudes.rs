@@ -17,8 +17,6 @@ const LARGEST_ACTIVATION: f32 = LARGEST / 4.0;
 const SMALLEST: f32 = 1.0 / (1 << 19) as f32;
 /// A difference that is this many times smaller than its operands has lost five of eleven bits.
 const CANCELLATION: f32 = 32.0;
-/// The magnitude that an unmeasured activation is taken to reach where it is squared and summed.
-const ASSUMED_BEFORE_SQUARING: f32 = 1e3;
 
 struct Survey<'a> {
     network: &'a Network,
@@ -147,22 +145,24 @@ impl Survey<'_> {
     /// A rough magnitude for the output of a node that reads something huge, or squares on the way to a variance.
     fn estimated_output(&self, node: &Node) -> Option<f32> {
         if self.is_summed_square(node) {
-            return Some(ASSUMED_BEFORE_SQUARING.powi(2));
+            return Some(LARGEST_ACTIVATION.powi(2));
         }
         let bounds = self.network.clamp_bounds(node);
         let is_bounded = node.op.ends_with("Normalization") && node.kind() != Kind::BatchNorm
             || matches!(node.kind(), Kind::Function(Function::Sigmoid | Function::HardSigmoid | Function::Tanh))
-            || ["Softmax", "SOFTMAX", "Sin", "Cos", "Erf", "Sign"].contains(&node.op.as_str())
+            || ["Softmax", "SOFTMAX", "Sin", "Cos", "Erf", "Sign", "Log", "Reciprocal"].contains(&node.op.as_str())
             || bounds.is_some_and(|bounds| bounds.magnitude() <= LARGEST_ACTIVATION);
         (!is_bounded).then_some(())?;
         let large = |slot| self.large.get(&node.input(slot)?).copied();
         let activation = (0..node.inputs.len()).filter_map(large).reduce(f32::max);
         let constant = self.constants_of(node).map(|(_, _, size)| size).reduce(f32::max);
         let factor = self.constants_of(node).next().map(|(_, _, size)| size);
+        let first = |tensor: &Tensor| tensor.to_f32().first().copied();
         let huge = constant.filter(|&size| size > LARGEST);
         match node.op.as_str() {
             "Sqrt" => activation.map(f32::sqrt),
-            "Div" => Some(large(0)? / factor.unwrap_or(1.0)),
+            "Pow" => Some(large(0)?.powf(self.network.constant_input(node, 1).and_then(first).unwrap_or(1.0))),
+            "Div" => Some(large(0)? / large(1).or(factor).unwrap_or(1.0)),
             "Clip" | "Min" | "Max" | "BatchNormalization" => activation,
             _ if matches!(node.kind(), Kind::Mul | Kind::Weighted) => {
                 activation.map(|size| size * factor.unwrap_or(1.0)).into_iter().chain(huge).reduce(f32::max)
@@ -171,10 +171,13 @@ impl Survey<'_> {
         }
     }
 
+    /// A variance is a mean of squares, from which some exporters subtract the square of the mean.
     fn is_summed_square(&self, node: &Node) -> bool {
         let squares = node.is("Mul") && node.input(0) == node.input(1)
             || node.is("Pow") && self.network.constant_input(node, 1).is_some_and(|power| *power.to_f32() == [2.0]);
-        let sums = |(reader, _): &(&Node, usize)| reader.op.starts_with("Reduce") || reader.kind() == Kind::Average;
+        let sums = |(reader, _): &(&Node, usize)| {
+            reader.op.starts_with("Reduce") || matches!(reader.kind(), Kind::Average | Kind::Sub)
+        };
         squares && node.output_values().any(|square| self.wiring.readers(square).iter().any(sums))
     }
 

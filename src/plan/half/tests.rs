@@ -33,6 +33,14 @@ fn a_spelled_out_layer_norm_keeps_its_fragile_part() {
 }
 
 #[test]
+fn without_data_a_variance_from_two_moments_stays_up_to_its_root() {
+    let text =
+        "input x 512; k = float 0.002; p = float -0.5; q = Mul x x; s = ReduceSum q; a = Mul s k; m = ReduceMean x;
+        b = Mul m m; v = Sub a b; r = Pow v p; y = Mul x r; return y";
+    assert_eq!(staying(text, &[]), "q s a b v r");
+}
+
+#[test]
 fn without_data_huge_constants_are_followed() {
     let weight = "input x 2; w = floats 1e5,1; k = float 1e-5; a = MatMul x w; b = Relu a; c = Mul b k; y = Relu c";
     assert_eq!(staying(&format!("{weight}; return y"), &[]), "a b c");

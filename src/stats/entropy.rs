@@ -20,35 +20,40 @@ pub(super) fn least_divergence(values: &Distribution, scheme: Scheme) -> Reach {
         return full;
     }
     let narrowest = values.reach_without(values.nonzero() * MOST_CLIPPED);
-    let shrink = |full: f64, narrowest: f64, share: f64| {
-        if narrowest > 0.0 { full * (narrowest / full).powf(share) } else { full * (1.0 - share) }
-    };
-    let candidate = |share: f64| Reach {
-        below: shrink(full.below, narrowest.below, share),
-        above: shrink(full.above, narrowest.above, share),
-    };
     let (lowest, highest) = scheme.codes();
+    // Each end is searched alone, so that an outlier at one does not drag the other inwards.
+    let end = |side: &Side, full: f64, narrow: f64| {
+        if narrow == 0.0 {
+            return full;
+        }
+        let steps = if scheme.is_symmetric() {
+            f64::from(highest)
+        } else {
+            f64::from(highest - lowest) * narrow / narrowest.width()
+        };
+        best_end(side, full, narrow, steps.ceil() as usize)
+    };
+    Reach {
+        below: end(&values.negative, full.below, narrowest.below),
+        above: end(&values.positive, full.above, narrowest.above),
+    }
+}
+
+fn best_end(side: &Side, full: f64, narrowest: f64, steps: usize) -> f64 {
+    let end = |share: f64| full * (narrowest / full).powf(share);
     let scored: [(f64, f64); CANDIDATES] = std::array::from_fn(|index| {
         let share = index as f64 / (CANDIDATES - 1) as f64;
-        let reach = candidate(share);
-        let step = if scheme.is_symmetric() {
-            reach.below.max(reach.above) / f64::from(highest)
-        } else {
-            reach.width() / f64::from(highest - lowest)
-        };
-        (share, divergence(&values.negative, reach.below, step) + divergence(&values.positive, reach.above, step))
+        (share, divergence(side, end(share), steps))
     });
-
     let least = scored.iter().fold(f64::INFINITY, |least, (_, divergence)| least.min(*divergence));
     let weight = |divergence: f64| ((least - divergence) / (NEAR_TIE * least.max(1.0))).exp();
     let total: f64 = scored.iter().map(|&(_, divergence)| weight(divergence)).sum();
-    candidate(scored.iter().map(|&(share, divergence)| share * weight(divergence)).sum::<f64>() / total)
+    end(scored.iter().map(|&(share, divergence)| share * weight(divergence)).sum::<f64>() / total)
 }
 
 /// The divergence, times the count of values, of steps that are even within from the values' own
 /// cells. The clipped values pile up in the last cell, where the steps do not account for them.
-fn divergence(side: &Side, end: f64, step: f64) -> f64 {
-    let steps = ((end / step).round() as usize).max(1);
+fn divergence(side: &Side, end: f64, steps: usize) -> f64 {
     let beyond = |cell: usize| side.split(end * cell as f64 / (steps * CELLS_PER_STEP) as f64)[1].count;
     let mut remaining = side.count();
     let mut sum = 0.0;

@@ -21,10 +21,6 @@ const OCTAVES: usize = 512;
 const CHUNK: usize = 256;
 /// Values handled at a time, so that all passes after the first read from cache.
 const SEGMENT: usize = 256 * CHUNK;
-/// With fewer chunks than this, every value is counted.
-const FEWEST_SAMPLED_CHUNKS: usize = 8;
-/// The most values sampled from one segment's body.
-const BODY_SAMPLES: usize = 2048;
 
 /// The distribution of a stream's finite values. Subnormal values count as zero.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -60,12 +56,10 @@ impl Histogram {
     /// either end and a weighted sample of the rest. The counts depend on nothing but the slice.
     pub fn add(&mut self, values: &[f32]) {
         for segment in values.chunks(SEGMENT) {
-            let (chunks, rest) = segment.as_chunks::<CHUNK>();
-            if chunks.len() < FEWEST_SAMPLED_CHUNKS {
+            if segment.len() <= CHUNK {
                 self.count_each(segment, 1);
             } else {
-                dispatch!(Level::new(), simd => self.add_chunks(simd, chunks));
-                self.count_each(rest, 1);
+                dispatch!(Level::new(), simd => self.add_segment(simd, segment));
             }
         }
     }
@@ -126,20 +120,24 @@ impl Histogram {
     }
 
     #[inline(always)]
-    fn add_chunks<S: Simd>(&mut self, simd: S, chunks: &[[f32; CHUNK]]) {
+    fn add_segment<S: Simd>(&mut self, simd: S, values: &[f32]) {
         let mut extents = [Range::EMPTY; SEGMENT / CHUNK];
-        for (extent, chunk) in extents.iter_mut().zip(chunks) {
+        for (extent, chunk) in extents.iter_mut().zip(values.chunks(CHUNK)) {
             *extent = Extent::of(simd, chunk).range;
         }
-        let extents = &extents[..chunks.len()];
+        let extents = &extents[..values.len().div_ceil(CHUNK)];
         let body = body_of(extents);
         if body.is_empty() {
-            return self.count_each(chunks.as_flattened(), 1);
+            return self.count_each(values, 1);
         }
 
+        let (chunks, rest) = values.as_chunks::<CHUNK>();
+        // The padding fails every comparison.
+        let mut last = [f32::NAN; CHUNK];
+        last[..rest.len()].copy_from_slice(rest);
         // Values that tie with an end of the body can be most of all values, as zeros are after a ReLU.
         let mut ties = [0, 0];
-        for (extent, chunk) in extents.iter().zip(chunks) {
+        for (extent, chunk) in extents.iter().zip(chunks.iter().chain([&last])) {
             if extent.min <= body.min {
                 ties[0] += self.count_tail::<S, false>(simd, chunk, body.min);
             }
@@ -150,7 +148,7 @@ impl Histogram {
         self.count(body.min, ties[0]);
         if body.min < body.max {
             self.count(body.max, ties[1]);
-            self.sample_body(chunks.as_flattened(), body);
+            self.sample_body(values, body);
         }
     }
 
@@ -178,18 +176,22 @@ impl Histogram {
     /// Counts one value of every run, for the whole run, if it lies strictly inside `body`.
     fn sample_body(&mut self, values: &[f32], body: Range) {
         const GOLDEN_RATIO: u32 = 0x9E37_79B9;
-        let run_bits = if values.len() <= 16 * BODY_SAMPLES { 4 } else { 5 };
-        let mut picked = [0.0; BODY_SAMPLES];
-        let (mut length, mut phase) = (0, 0_u32);
-        for run in values.chunks_exact(1 << run_bits) {
-            // The place in the run follows an irrational rotation, which no channel count keeps step with.
-            phase = phase.wrapping_add(GOLDEN_RATIO);
-            let value = run[(phase >> (u32::BITS - run_bits)) as usize];
-            // Without a branch, which zeros would make unpredictable.
-            picked[length] = value;
-            length += usize::from((value > body.min) & (value < body.max));
+        const BATCH: usize = 64;
+        let run_bits = if values.len() <= SEGMENT / 2 { 4 } else { 5 };
+        let mut phase = 0_u32;
+        for batch in values.chunks(BATCH << run_bits) {
+            let mut picked = [0.0; BATCH];
+            let mut length = 0;
+            for run in batch.chunks(1 << run_bits) {
+                // The place in the run follows an irrational rotation, which no channel count keeps step with.
+                phase = phase.wrapping_add(GOLDEN_RATIO);
+                let value = run.get((phase >> (u32::BITS - run_bits)) as usize).copied().unwrap_or(f32::NAN);
+                // Without a branch, which zeros would make unpredictable.
+                picked[length] = value;
+                length += usize::from((value > body.min) & (value < body.max));
+            }
+            self.count_each(&picked[..length], 1 << run_bits);
         }
-        self.count_each(&picked[..length], 1 << run_bits);
     }
 
     fn count_each(&mut self, values: &[f32], weight: u64) {

@@ -83,7 +83,7 @@ fn huge_finite_values_are_finite() {
 
 #[test]
 fn a_short_slice_is_counted_exactly_in_rising_bins() {
-    let mut values = draw(2, 1000, |rng| normal(rng) * 10_f32.powi(rng.i32(-20..20)));
+    let mut values = draw(2, 250, |rng| normal(rng) * 10_f32.powi(rng.i32(-20..20)));
     values.extend([0.0, -0.0, f32::MAX, f32::MIN]);
     let histogram = histogram_of(&[&values[..], &[f32::NAN, f32::INFINITY]].concat());
     values.sort_by(f32::total_cmp);
@@ -161,13 +161,15 @@ fn bars_keep_every_value() {
 #[test]
 fn percentile_matches_sorting() {
     let mut values = draw(9, 400_000, |rng| laplace(rng) + 1.0);
-    let ranges = [99.0, 99.99, 100.0]
+    let ranges = [90.0, 99.9, 99.99, 100.0]
         .map(|percentile| (percentile, range_of(&values, Choice { percentile, ..by(Method::Percentile) })));
     values.sort_by(f32::total_cmp);
     for (percentile, range) in ranges {
         let cut = (values.len() as f64 * (100.0 - percentile) / 200.0) as usize;
-        assert_near(range.min, values[cut], 0.04);
-        assert_near(range.max, values[values.len() - 1 - cut], 0.04);
+        // A tail is off by at most a bin, and the body also by the noise of sampling it.
+        let share = if percentile < 99.9 { 0.08 } else { 0.02 };
+        assert_near(range.min, values[cut], share);
+        assert_near(range.max, values[values.len() - 1 - cut], share);
     }
 }
 

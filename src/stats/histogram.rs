@@ -148,7 +148,11 @@ impl Histogram {
         self.count(body.min, ties[0]);
         if body.min < body.max {
             self.count(body.max, ties[1]);
-            self.sample_body(values, body);
+            // Parts of one tensor have one length, so a fixed start would sample the same channels of each.
+            // The top bits of the extremes differ between parts, and hardly ever between CPUs.
+            let seed =
+                extents.iter().fold(0_u32, |seed, extent| seed.wrapping_add(extent.max.to_bits() >> DROPPED_BITS));
+            self.sample_body(values, body, seed);
         }
     }
 
@@ -174,11 +178,11 @@ impl Histogram {
     }
 
     /// Counts one value of every run, for the whole run, if it lies strictly inside `body`.
-    fn sample_body(&mut self, values: &[f32], body: Range) {
+    fn sample_body(&mut self, values: &[f32], body: Range, seed: u32) {
         const GOLDEN_RATIO: u32 = 0x9E37_79B9;
         const BATCH: usize = 64;
-        let run_bits = if values.len() <= SEGMENT / 2 { 4 } else { 5 };
-        let mut phase = 0_u32;
+        let run_bits = if values.len() <= 4 * CHUNK { 4 } else { 5 };
+        let mut phase = seed.wrapping_mul(GOLDEN_RATIO);
         for batch in values.chunks(BATCH << run_bits) {
             let mut picked = [0.0; BATCH];
             let mut length = 0;

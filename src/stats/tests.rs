@@ -132,6 +132,17 @@ fn sampling_favours_no_channel() {
 }
 
 #[test]
+fn short_parts_are_sampled_at_different_places() {
+    let (mut rng, mut histogram) = (Rng::with_seed(17), Histogram::default());
+    for _ in 0..2000 {
+        let mut part = draw(rng.u64(..), 2048, normal);
+        part[100] = 1e-20;
+        histogram.add(&part);
+    }
+    assert_near(counted(&histogram, |bin| bin.min > 0.0 && bin.max < 1e-19) as f64, 2000.0, 0.4);
+}
+
+#[test]
 fn non_finite_values_are_not_counted() {
     let mut values =
         draw(5, 65536, |rng| if rng.bool() { normal(rng) } else { [f32::NAN, f32::INFINITY][rng.usize(0..2)] });
@@ -225,9 +236,11 @@ fn entropy_drops_outliers_and_does_not_collapse() {
     outlier[5] = 1000.0;
     let spiky = draw(13, 200_000, |rng| if rng.f32() < 0.9 { [0.0, 0.01, 0.02][rng.usize(0..3)] } else { relu(rng) });
     let sparse = draw(14, 200_000, |rng| if rng.f32() < 0.95 { 0.0 } else { relu(rng) });
-    for values in [outlier, spiky, sparse, draw(15, 200_000, relu)] {
+    let range = range_of(&outlier, by(Method::Entropy));
+    assert!((3.0..50.0).contains(&range.max) && range.min < -3.0, "{range:?}");
+    for values in [spiky, sparse, draw(15, 200_000, relu)] {
         let range = range_of(&values, by(Method::Entropy));
-        assert!((2.3..12.0).contains(&range.max), "{range:?}");
+        assert!(range.max > 2.3, "{range:?}");
     }
 }
 

@@ -15,10 +15,10 @@ use serde_json::json;
 
 use crate::config::{self, Pipeline};
 use crate::error::{Error, InFile, Result};
-use crate::format;
 use crate::output::Transaction;
 use crate::pipeline::{self, Mode};
 use crate::report::{diff::Diff, snapshot::Snapshot};
+use crate::{exec, format};
 use arguments::{Arguments, Command, Options};
 use terminal::{print, print_json, shown};
 
@@ -41,6 +41,7 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(command: Command, options: &Options) -> Result<Status> {
+    exec::limit_to_avx2(options.avx2);
     if let Some(threads) = options.threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get().into()).build_global().map_err(Error::new)?;
     }

@@ -40,6 +40,9 @@ pub struct Options {
     /// The most that the cache keeps, in mebibytes
     #[arg(long, global = true, value_name = "MIB", default_value_t = 2048)]
     pub cache_limit_mib: u64,
+    /// Keep off AVX-512, to try another CPU's kernels
+    #[arg(long, global = true, hide = true, requires = "no_cache")]
+    pub avx2: bool,
 }
 
 fn thread_count(text: &str) -> Result<NonZeroU16, &'static str> {

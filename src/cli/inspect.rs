@@ -34,6 +34,8 @@ struct Port {
     graph: Option<String>,
     binding: usize,
     name: String,
+    /// What a TFLite signature calls it.
+    alias: Option<String>,
     r#type: String,
     /// Each axis as a size, a name or null.
     shape: Option<Vec<serde_json::Value>>,
@@ -133,7 +135,8 @@ fn port(network: &Network, graph: Option<String>, binding: usize, id: ValueId) -
         other => other.fixed().into(),
     };
     let shape = value.shape.as_ref().map(|shape| shape.iter().map(axis).collect());
-    Port { graph, binding, name: value.name.clone(), r#type: type_name(value.dtype), shape }
+    let alias = (network.format == Format::Tflite).then(|| format::tflite::signature_name(value)).flatten();
+    Port { graph, binding, name: value.name.clone(), alias, r#type: type_name(value.dtype), shape }
 }
 
 impl Port {
@@ -144,7 +147,8 @@ impl Port {
         };
         let shape = self.shape.as_ref().map(|shape| format!("[{}]", shape.iter().map(axis).join(", ")));
         let binding = self.graph.iter().cloned().chain([self.binding.to_string()]).join(" ");
-        [binding, self.name.clone(), self.r#type.clone(), shape.unwrap_or("any shape".to_owned())]
+        let name = self.alias.as_ref().map_or(self.name.clone(), |alias| format!("{} ({alias})", self.name));
+        [binding, name, self.r#type.clone(), shape.unwrap_or("any shape".to_owned())]
     }
 }
 

@@ -17,7 +17,7 @@ fn only_a_change_that_bears_on_the_result_repeats_work() {
     assert!(was_cached(&project, &["--set", "export.path=b.onnx", "--set", "export.report=r.html"]));
     assert!(project.bytes("b.onnx") == project.bytes("out/a.onnx"));
     assert!(!was_cached(&project, &["--set", "quantize.granularity=tensor"]));
-    project.change_a_weight();
+    project.disturb_weights("dense", 1);
     assert!(!was_cached(&project, &[]));
     project.write("samples.npz", Project::examples().bytes("fashion/evaluation.npz"));
     assert!(!was_cached(&project, &[]));

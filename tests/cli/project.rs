@@ -78,14 +78,15 @@ impl Project {
         self.write(name, content)
     }
 
-    /// Changes the last bit of one weight of `net.onnx`, and neither the file's size nor its time.
-    pub fn change_a_weight(&self) {
+    /// Changes the last bit of the first few weights in `net.onnx`, and neither the file's size nor its time.
+    pub fn disturb_weights(&self, layer: &str, count: usize) {
         let (path, mut content) = (self.path("net.onnx"), self.bytes("net.onnx"));
         let time = fs::metadata(&path).unwrap().modified().unwrap();
-        // The name is followed by the field tag and three bytes of length of the largest weight's data.
-        let name = b"features.conv.weight\x4a";
-        let at = content.windows(name.len()).position(|window| window == name).unwrap();
-        content[at + name.len() + 3] ^= 1;
+        // In the file, a constant's name is followed by the tag of its data, their length and the data.
+        let name = format!("{layer}.weight\x4a");
+        let length = content.windows(name.len()).position(|window| window == name.as_bytes()).unwrap() + name.len();
+        let data = length + 1 + content[length..].iter().position(|byte| *byte < 0x80).unwrap();
+        content[data..].iter_mut().step_by(4).take(count).for_each(|lowest| *lowest ^= 1);
         self.write("net.onnx", content);
         fs::File::options().write(true).open(path).unwrap().set_modified(time).unwrap();
     }

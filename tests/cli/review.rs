@@ -39,8 +39,22 @@ fn other_weights_data_or_overrides_fail_the_check() {
     let other_data = r#"calibration=[{ arrays = "other.npz" }]"#;
     project.quantline(&["check", "a.toml", "--set", other_data]).exits(1).prints("calibration  content");
 
-    project.change_a_weight();
+    project.disturb_weights("dense", 1);
     project.quantline(&["check", "a.toml"]).exits(1).prints("network  content");
+}
+
+#[test]
+fn other_kernels_and_other_last_bits_pass_at_every_effort() {
+    for effort in ["fast", "balanced", "best"] {
+        let project = Project::small();
+        project.patch("a.toml", "fast", effort).quantline(&["run", "a.toml"]).exits(0);
+        project.quantline(&["check", "a.toml", "--no-cache", "--avx2"]).exits(0);
+        // This disturbs every activation, as another CPU would, and so only the hash may differ.
+        project.disturb_weights("stem.conv", 144);
+        let checked = project.quantline(&["check", "a.toml", "--json"]).exits(1).json();
+        let changes = checked[0]["diff"]["changes"].as_array().unwrap();
+        assert!(changes.len() == 1 && changes[0]["name"] == "network", "{effort}: {changes:#?}");
+    }
 }
 
 #[test]

@@ -117,6 +117,9 @@ mod unix {
     #[test]
     fn a_full_disk_or_a_kill_while_writing_leaves_the_earlier_files() {
         let project = Project::small();
+        // An archive would be unpacked, and so meet the limit first.
+        project.write("one.png", Project::examples().bytes("fashion/pictures/00.png"));
+        project.patch("a.toml", r#"arrays = "samples.npz""#, r#"images = "one.png", divide = 1"#);
         project.quantline(&["run", "a.toml", "--set", "export.report=out/r.html"]).exits(0);
         let earlier = project.files();
         // Past the size limit a write fails if SIGXFSZ is ignored, and otherwise that signal kills.

@@ -7,6 +7,7 @@ mod conversions;
 mod dead;
 mod gemm;
 mod identities;
+mod means;
 mod opset;
 mod padding;
 mod patch;
@@ -35,12 +36,13 @@ const MOST_SWEEPS: usize = 4;
 /// A tensor or node whose name `keep` accepts is not merged away.
 pub fn optimize(network: &mut Network, settings: &Optimize, keep: &dyn Fn(&str) -> bool) -> Result<Vec<Rewrite>> {
     // The first rule that accepts a node wins.
-    let passes: [(&str, bool, &[Rule]); 8] = [
+    let passes: [(&str, bool, &[Rule]); 9] = [
         ("remove-dead-nodes", settings.remove_dead_nodes, &[dead::remove]),
         ("remove-identities", settings.remove_identities, &[identities::remove]),
         ("fold-constants", settings.fold_constants, &[constants::fold, constants::take_branch, gemm::simplify]),
         ("merge-transposes", settings.merge_transposes, &[transposes::merge]),
         ("merge-reshapes", settings.merge_reshapes, &[reshapes::merge]),
+        ("merge-means", settings.merge_means, &[means::merge]),
         ("cancel-conversions", settings.cancel_conversions, &[conversions::cancel]),
         ("fold-padding", settings.fold_padding, &[padding::fold]),
         ("fold-batch-norm", settings.fold_batch_norm, &[affine::fold, batch_norm::split]),

@@ -74,6 +74,8 @@ table! {
         merge_transposes: bool = true,
         /// Merge neighbouring reshapes.
         merge_reshapes: bool = true,
+        /// Turn a mean over all positions of a feature map into global average pooling.
+        merge_means: bool = true,
         /// Cancel type conversions that undo each other.
         cancel_conversions: bool = true,
     }

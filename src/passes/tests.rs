@@ -252,6 +252,26 @@ fn reshapes() {
 }
 
 #[test]
+fn means() {
+    let fires = [
+        (
+            "IMAGE; c = Conv x w; s = Sigmoid c; m = Mul c s; a = ints -1,2; y = ReduceMean m a; return y",
+            "Conv Sigmoid Mul GlobalAveragePool",
+        ),
+        (
+            "IMAGE; c = Conv x w; a = ints 2,3; y = ReduceMean c a keepdims=0; return y",
+            "Conv GlobalAveragePool Flatten",
+        ),
+    ];
+    let declines = [
+        "IMAGE; c = Conv x w; a = ints 1,2; y = ReduceMean c a; return y",
+        "IMAGE; c = Conv x w; a = ints 3; y = ReduceMean c a; return y",
+        "input x 2,3,5; w = random 5,4; c = MatMul x w; a = ints -1; y = ReduceMean c a; return y",
+    ];
+    check("merge-means", &fires, &declines);
+}
+
+#[test]
 fn conversions() {
     let fires = [
         ("input x 4; a = Cast x to=11; b = Cast a to=1; y = Relu b; return y", "Relu"),

@@ -1,7 +1,9 @@
 //! An old network, once raised, computes what its modern spelling does.
 
 use super::upgrade_opset;
+use crate::passes::optimize;
 use crate::passes::sketch::{assert_close, operators, run, sketch};
+use crate::settings::Optimize;
 
 /// The old version, the statements that both networks begin with, the old ending and the modern one.
 const CASES: &[(i64, &str, &str, &str)] = &[
@@ -77,15 +79,13 @@ fn changed_defaults_and_names_are_spelled_out() {
 
 #[test]
 fn group_parameters_become_channel_parameters() {
-    let with = |opset, scale| {
-        sketch(
-            opset,
-            &format!("input x 1,4,3; s = floats {scale}; y = GroupNormalization x s s num_groups=2; return y"),
-        )
-    };
-    let mut network = with(18, "2,3");
+    let mut network = sketch(18, "input x 1,4,3; s = floats 2,3; y = GroupNormalization x s s num_groups=2; return y");
     upgrade_opset(&mut network, 13).unwrap();
-    assert_close(&run(&network), &run(&with(21, "2,2,3,3")), "GroupNormalization");
+    optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+    assert_eq!((network.opset(), operators(&network).as_str()), (21, "GroupNormalization"));
+    for slot in [1, 2] {
+        assert_eq!(network.constant_input(&network.main().nodes[0], slot).unwrap().to_i64(), [2, 2, 3, 3]);
+    }
 }
 
 #[test]

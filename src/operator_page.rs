@@ -61,11 +61,9 @@ fn cells(row: &Operator) -> Vec<String> {
     vec![class(row.kind).to_owned(), range, half]
 }
 
-/// Tries a node without attributes, and then with each set that some operator requires.
+/// Tries nodes with up to five inputs, without attributes and with each set that some operator requires.
 fn executes(row: &Operator) -> bool {
     let (domain, op) = row.name.rsplit_once('.').unwrap_or(("", row.name));
-    let mut node = Network::new(Format::Onnx).make_node(op, &[ValueId(0); 2], &[ValueId(0)]);
-    node.domain = domain.to_owned();
     let one = |name| (name, Attribute::Int(1));
     let required = [
         vec![],
@@ -82,8 +80,11 @@ fn executes(row: &Operator) -> bool {
         vec![("shape", Attribute::Ints(vec![1]))],
         vec![("kernel_shape", Attribute::Ints(vec![1, 1]))],
     ];
-    required.into_iter().any(|attributes| {
-        exec::can_execute(&attributes.into_iter().fold(node.clone(), |node, (name, value)| node.with(name, value)))
+    required.iter().cartesian_product(0..=5).any(|(attributes, inputs)| {
+        let mut node = Network::new(Format::Onnx).make_node(op, &vec![ValueId(0); inputs], &[ValueId(0)]);
+        node.domain = domain.to_owned();
+        attributes.iter().for_each(|(name, value)| node.set_attribute(name, value.clone()));
+        exec::can_execute(&node)
     })
 }
 
@@ -101,6 +102,8 @@ fn page() -> String {
         // A network that is quantized already is never calibrated.
         let executes = match row.kind {
             Kind::Quantized => "not needed",
+            // The reader makes it a constant.
+            _ if row.name == "Constant" => "not needed",
             _ if executes(row) => "yes",
             _ => "no",
         };

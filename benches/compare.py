@@ -60,6 +60,7 @@ def write_pipeline(network: Path, samples: Path, result: Path) -> Path:
     else:
         source = {"images": str(samples), "resize": catalog.RESIZE, "interpolation": "bicubic", "crop": catalog.CROP}
         source |= {"mean": catalog.MEAN, "std": catalog.STD}
+    tables: dict[str, dict[str, object]]
     tables = {"[network]": {"path": str(network)}, "[[calibration]]": source, "[export]": {"path": result.name}}
     lines = []
     for head, table in tables.items():

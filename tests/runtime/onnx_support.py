@@ -68,7 +68,7 @@ def attribute(node, name, default):
 
 
 def weight_codes(graph, outer=None):
-    """Each weighted node with integer weights, and their codes as one row per output channel, input channels innermost."""
+    """Each node with integer weights, and their codes: a row per output channel, with input channels innermost."""
     stored = {**(outer or {}), **constants(graph)}
     for node in graph.node:
         if node.op_type == "DequantizeLinear" and node.input[0] in stored:

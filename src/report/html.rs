@@ -21,6 +21,12 @@ fn text(raw: &str) -> String {
     html_escape::encode_double_quoted_attribute(&printable(raw)).into_owned()
 }
 
+/// A note or a reason, with what it has between backticks set as code.
+fn prose(raw: &str) -> String {
+    let part = |(index, part)| if index % 2 == 0 { text(part) } else { format!("<code>{}</code>", text(part)) };
+    if raw.matches('`').count().is_multiple_of(2) { raw.split('`').enumerate().map(part).collect() } else { text(raw) }
+}
+
 /// A name that, when pressed, is looked up in the table.
 fn link(name: &str) -> String {
     format!(r##"<a class="name" href="#tensors">{}</a>"##, text(name))
@@ -95,7 +101,7 @@ fn summary(account: &Account) -> String {
 
     let each = outputs.iter().filter(|output| outputs.len() > 1 || output.lost_channels > 0);
     let each = each.map(|output| format!("<li><code>{}</code>: {}</li>\n", text(&output.name), words::figures(output)));
-    let notes: String = each.chain(record.notes.iter().map(|note| format!("<li>{}</li>\n", text(note)))).collect();
+    let notes: String = each.chain(record.notes.iter().map(|note| format!("<li>{}</li>\n", prose(note)))).collect();
     format!("<dl class=\"cards\">\n{cards}</dl>\n<ul class=\"notes\">{notes}</ul>\n")
 }
 
@@ -160,17 +166,14 @@ fn floats(record: &Record) -> String {
         format!(
             "<li><details{}><summary>{} <span class=\"op\">{}</span></summary><ul>{}</ul></details></li>\n",
             if nodes.len() <= 3 { " open" } else { "" },
-            text(reason),
+            prose(reason),
             counted(nodes.len(), "node"),
             names.format("")
         )
     };
     let mut body = folded("reasons", &groups.iter().map(group).collect_vec(), "more reason");
     if !record.raised.is_empty() {
-        let pins = record
-            .raised
-            .iter()
-            .map(|raised| format!("# {}\n{}", text(&raised.reason), raised.pin.lines().map(text).format("\n")));
+        let pins = record.raised.iter().map(|raised| raised.pin.lines().map(text).join("\n"));
         body += &format!("<h3>Raised for accuracy, as overrides to paste</h3><pre>{}</pre>\n", pins.format("\n\n"));
     }
     let lead = match groups.iter().map(|(_, nodes)| nodes.len()).sum() {
@@ -189,7 +192,7 @@ fn tensors(record: &Record) -> String {
     });
     format!(
         "<section id=\"tensors\">\n<div class=\"tools\"><div><h2>Tensors</h2>\
-        <p class=\"lead\">Each histogram has a logarithmic height, and the chosen range is shaded.</p></div>\
+        <p class=\"lead\">Histograms have a logarithmic height; the shaded part is the chosen range.</p></div>\
         <output id=\"count\"></output>\
         <input id=\"search\" type=\"search\" placeholder=\"Search names, types, reasons\" aria-label=\"Search tensors\"></div>\n\
         <div class=\"scroll\"><table><thead><tr>{}</tr></thead>\n<tbody data-page=\"{FIRST_ROWS}\">\n{}</tbody></table></div>\n\
@@ -220,7 +223,7 @@ fn row(index: usize, tensor: &TensorRecord) -> String {
         number(tensor.offset, tensor.offset.map(|offset| offset.to_string())),
         decibels(tensor.own_db),
         decibels(tensor.accumulated_db),
-        format!("<td>{}</td>", text(&tensor.reason)),
+        format!("<td>{}</td>", prose(&tensor.reason)),
     ];
     format!("<tr{}>{}</tr>\n", if index < FIRST_ROWS { "" } else { " hidden" }, cells.concat())
 }

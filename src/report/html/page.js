@@ -6,7 +6,7 @@ const page = Number(body.dataset.page);
 // Only the rows on show are in the document, so that sorting and typing stay quick.
 const rows = [...body.rows].map((element, index) => {
   element.hidden = false;
-  const words = [...element.querySelectorAll("td:not(.number)")].flatMap((cell) => [...cell.childNodes]);
+  const words = [...element.cells[1].children, ...element.cells[2].childNodes, element.lastElementChild];
   return { element, index, text: words.map((node) => node.textContent).join("\n").toLowerCase() };
 });
 let limit = page;

@@ -9,7 +9,7 @@ use crate::ir::{Attribute, GraphId, Node, ValueId};
 use crate::tensor::{DType, Tensor};
 
 /// The most iterations of all loops together, for one sample.
-pub const MAX_ITERATIONS: usize = 1_000_000;
+pub const MAX_ITERATIONS: usize = 100_000;
 
 /// What a body hands from one iteration to the next, and the slices that it has put out so far.
 struct Progress {

@@ -24,7 +24,7 @@ pub struct Foreign {
 pub fn isolate(node: &Node, opsets: &BTreeMap<String, i64>) -> Network {
     let mut network = Network::new(Format::Onnx);
     network.opsets = opsets.clone();
-    let mut copy = Node { extra: Default::default(), ..node.clone() };
+    let mut copy = Node { name: String::new(), extra: Default::default(), ..node.clone() };
     for (index, value) in copy.inputs.iter_mut().chain(&mut copy.outputs).flatten().enumerate() {
         *value = network.add_value(Value { name: format!("v{index}"), ..Value::default() });
     }
@@ -38,6 +38,10 @@ impl Foreign {
     pub fn new(node: &Node, opsets: &BTreeMap<String, i64>) -> Result<Self> {
         if node.bodies().next().is_some() {
             bail!("this form of control flow is not supported");
+        }
+        if node.is("QuantizeLinear") || node.is("DynamicQuantizeLinear") {
+            // rten multiplies by the scale's reciprocal, which moves values near a tie to the wrong code.
+            bail!("no such operator");
         }
         let file = format::onnx::encode(&isolate(node, opsets), "")?.main.concat();
         let model = contained(|| {
@@ -60,9 +64,8 @@ impl Foreign {
 
     fn run_here(&self, inputs: &[Item], dtypes: &[Option<DType>], pool: &Arc<ThreadPool>) -> Result<Vec<Item>> {
         let narrowed: Vec<_> = inputs.iter().map(narrow).collect::<Result<_>>()?;
-        let fed = self.model.input_ids().iter().copied().zip(narrowed.iter().map(lend));
-        let options = RunOptions::default().with_thread_pool(Some(Arc::clone(pool)));
-        let outputs = self.model.run(fed.collect(), self.model.output_ids(), Some(options)).map_err(Error::new)?;
+        let outputs = self.run_model(&narrowed, pool)?;
+        self.refuse_overflow(&narrowed, pool)?;
         // Where no type is declared, rten's int32 stands for that of the first input, or else for int64.
         let first = inputs.first().and_then(|item| item.array().ok()).map(|array| array.dtype);
         let counts = matches!(self.op.as_str(), "ArgMax" | "ArgMin" | "NonZero" | "TopK");
@@ -71,6 +74,36 @@ impl Foreign {
             _ => first.filter(|dtype| !dtype.is_float() && !counts).unwrap_or(DType::I64),
         };
         outputs.into_iter().zip(dtypes).map(|(value, dtype)| adopt(value, dtype.unwrap_or(integer))).collect()
+    }
+
+    fn run_model(&self, inputs: &[Item], pool: &Arc<ThreadPool>) -> Result<Vec<rten::Value>> {
+        let fed = self.model.input_ids().iter().copied().zip(inputs.iter().map(lend)).collect();
+        let options = RunOptions::default().with_thread_pool(Some(Arc::clone(pool)));
+        // The message opens with the node's name, which is empty here.
+        let reason = |cause: rten::RunError| Error::new(cause.to_string().trim_start_matches("operator \"\" failed: "));
+        self.model.run(fed, self.model.output_ids(), Some(options)).map_err(reason)
+    }
+
+    /// rten's integers wrap at 32 bits. The same work in floats shows whether they did.
+    fn refuse_overflow(&self, inputs: &[Item], pool: &Arc<ThreadPool>) -> Result<()> {
+        let data_inputs = match self.op.as_str() {
+            "ReduceSum" | "ReduceProd" | "ReduceL1" | "ReduceSumSquare" | "CumSum" => 1,
+            "MatMul" | "Gemm" | "Einsum" | "Sum" | "Pow" => inputs.len(),
+            _ => return Ok(()),
+        };
+        if !matches!(inputs.first(), Some(Item::Array(array)) if array.dtype == DType::I32) {
+            return Ok(());
+        }
+        let mut floats = inputs.to_vec();
+        for item in &mut floats[..data_inputs] {
+            *item = Item::Array(item.array()?.cast(DType::F32)?);
+        }
+        for output in self.run_model(&floats, pool)? {
+            if adopt(output, DType::I32)?.array()?.floats()?.iter().any(|value| value.abs() > 2e9) {
+                bail!("this operator cannot give integers beyond 32 bits");
+            }
+        }
+        Ok(())
     }
 }
 

@@ -35,6 +35,23 @@ pub fn level() -> Level {
     best
 }
 
+/// Evaluates an expression with the token of the best instruction set. x86-64 CPUs without AVX2 all
+/// get the baseline, because a copy of every kernel for SSE4.2 would add a third to their build time.
+macro_rules! with_simd {
+    ($simd:ident => $work:expr) => {{
+        let level = $crate::exec::kernels::level();
+        #[cfg(target_arch = "x86_64")]
+        match (level.as_avx512(), level.as_avx2(), level.as_sse2().expect("x86-64 includes SSE2")) {
+            (Some($simd), ..) => $work,
+            (_, Some($simd), _) => $work,
+            (.., $simd) => $work,
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        fearless_simd::dispatch!(level, $simd => $work)
+    }};
+}
+pub(super) use with_simd;
+
 /// Whether one register holds a whole vector.
 #[inline(always)]
 pub fn has_wide_registers<S: Simd>(_: S) -> bool {

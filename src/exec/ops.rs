@@ -1,12 +1,17 @@
 //! Which code runs each operator.
 
+mod blocks;
+mod boxes;
 mod elementwise;
 mod integers;
 mod layer;
 mod matmul;
 pub mod movers;
+mod normalize;
 mod pool;
+mod recurrent;
 mod reduce;
+mod resize;
 mod shapes;
 
 use super::call::{Call, Outcome};
@@ -65,6 +70,9 @@ fn unary(network: &Network, node: &Node) -> Option<Unary> {
         "Neg" => Unary::Neg,
         "Abs" => Unary::Abs,
         "Reciprocal" => Unary::Reciprocal,
+        "Sign" => Unary::Scalar(|x, _| if x == 0.0 { 0.0 } else { x.signum() }, 0.0),
+        "Floor" => Unary::Scalar(|x, _| x.floor(), 0.0),
+        "Ceil" => Unary::Scalar(|x, _| x.ceil(), 0.0),
         "Softplus" => Unary::Scalar(|x, _| softplus(x), 0.0),
         "Mish" => Unary::Scalar(|x, _| x * softplus(x).tanh(), 0.0),
         "Celu" => Unary::Scalar(|x, alpha| if x < 0.0 { alpha * (x / alpha).exp_m1() } else { x }, float("alpha", 1.0)),
@@ -98,12 +106,23 @@ fn other(network: &Network, node: &Node) -> Op {
         "If" | "Loop" => return Op::Control,
         // Operator set 8 had a Scan with a batch axis.
         "Scan" if network.opset() != 8 => return Op::Control,
+        "Conv" | "ConvTranspose" | "Gemm" => layer::with_computed_weights,
         "MatMul" => matmul::matmul,
         "MaxPool" | "AveragePool" => pool::pool,
         "GlobalAveragePool" | "ReduceMean" | "ReduceSum" => reduce::sum,
-        "Softmax" => reduce::softmax,
-        "LayerNormalization" => reduce::layer_norm,
-        "BatchNormalization" => elementwise::batch_norm,
+        "Softmax" => normalize::softmax,
+        "LayerNormalization" => normalize::layer_norm,
+        "BatchNormalization" => normalize::batch_norm,
+        "InstanceNormalization" | "GroupNormalization" => normalize::group_norm,
+        "LRN" => normalize::response_norm,
+        "LSTM" | "GRU" | "RNN" if recurrent::is_usual(node) => recurrent::recur,
+        "Resize" | "Upsample" if node.text("coordinate_transformation_mode") != Some("tf_crop_and_resize") => {
+            resize::resize
+        }
+        "NonMaxSuppression" => boxes::suppress,
+        "Pad" => blocks::pad,
+        "Tile" => blocks::tile,
+        "DepthToSpace" | "SpaceToDepth" => blocks::regroup,
         "Transpose" => movers::transpose,
         "Concat" => movers::concat,
         "Gather" => movers::gather_node,

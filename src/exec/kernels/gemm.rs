@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 
-use super::{LANES, evenly, has_wide_registers, level, read, write};
+use super::{LANES, evenly, has_wide_registers, read, with_simd, write};
 use crate::exec::buffer::Buffer;
 
 /// The rows of the right side that are multiplied in one go, so that they stay in cache.
@@ -133,7 +133,7 @@ pub struct Product<'a> {
 
 impl Product<'_> {
     pub fn run(&self, out: &mut [f32], stride: usize) {
-        dispatch!(level(), simd => run_product(simd, self, out, stride));
+        with_simd!(simd => run_product(simd, self, out, stride));
     }
 }
 

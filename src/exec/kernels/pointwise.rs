@@ -2,11 +2,11 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::{LANES, level, load_part};
+use super::{LANES, load_part, with_simd};
 use crate::scheme::Params;
 
 /// A function of one float.
@@ -83,7 +83,7 @@ pub(super) use update;
 
 impl Unary {
     pub fn apply(self, data: &mut [f32]) {
-        dispatch!(level(), simd => apply_unary(simd, self, data));
+        with_simd!(simd => apply_unary(simd, self, data));
     }
 }
 
@@ -137,7 +137,7 @@ impl Binary {
             (Self::Pow, Other::One(2.0)) if !swapped => Unary::Square.apply(data),
             (Self::Pow, Other::One(3.0)) if !swapped => Unary::Cube.apply(data),
             (Self::Pow, Other::One(0.5)) if !swapped => Unary::Sqrt.apply(data),
-            _ => dispatch!(level(), simd => apply_binary(simd, self, data, other, swapped)),
+            _ => with_simd!(simd => apply_binary(simd, self, data, other, swapped)),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Sums, softmax and normalization along rows.
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 
 use super::pointwise::{exp, update};
-use super::{LANES, level, load_part};
+use super::{LANES, load_part, with_simd};
 
 /// Folds the vectors `$x` of a slice into `$so_far`. The last is filled up with a value that changes nothing.
 macro_rules! fold {
@@ -37,7 +37,7 @@ fn sum<S: Simd>(simd: S, row: &[f32]) -> f32 {
 
 /// Sums the middle axis of `[outer, length, inner]` and divides by `divisor`.
 pub fn sum_axis(data: &[f32], length: usize, inner: usize, divisor: f32, out: &mut [f32]) {
-    dispatch!(level(), simd => sum_axis_with(simd, data, length, inner, divisor, out));
+    with_simd!(simd => sum_axis_with(simd, data, length, inner, divisor, out));
 }
 
 #[simd]
@@ -70,16 +70,19 @@ fn add(sums: &mut [f32], terms: &[f32]) {
 
 /// The smallest and largest finite value, with zero among them.
 pub fn extent_with_zero(data: &[f32]) -> (f32, f32) {
-    dispatch!(level(), simd => {
-        let low = fold!(simd, data, 0.0, 0.0, (low, x) => (x.simd_lt(low) & x.is_finite()).select(x, low));
-        let high = fold!(simd, data, 0.0, 0.0, (high, x) => (x.simd_gt(high) & x.is_finite()).select(x, high));
-        (low.reduce_min(), high.reduce_max())
-    })
+    with_simd!(simd => extent_with(simd, data))
+}
+
+#[simd]
+fn extent_with<S: Simd>(simd: S, data: &[f32]) -> (f32, f32) {
+    let low = fold!(simd, data, 0.0, 0.0, (low, x) => (x.simd_lt(low) & x.is_finite()).select(x, low));
+    let high = fold!(simd, data, 0.0, 0.0, (high, x) => (x.simd_gt(high) & x.is_finite()).select(x, high));
+    (low.reduce_min(), high.reduce_max())
 }
 
 /// Replaces each row with its softmax.
 pub fn softmax(data: &mut [f32], length: usize) {
-    dispatch!(level(), simd => softmax_with(simd, data, length));
+    with_simd!(simd => softmax_with(simd, data, length));
 }
 
 #[simd]
@@ -95,7 +98,7 @@ fn softmax_with<S: Simd>(simd: S, data: &mut [f32], length: usize) {
 
 /// Gives each row a mean of zero and a variance of one.
 pub fn standardize(data: &mut [f32], length: usize, epsilon: f32) {
-    dispatch!(level(), simd => standardize_with(simd, data, length, epsilon));
+    with_simd!(simd => standardize_with(simd, data, length, epsilon));
 }
 
 #[simd]

@@ -1,11 +1,11 @@
 //! Windows that stay within each channel: depthwise convolution and pooling, channels last.
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 use itertools::{Itertools, iproduct};
 
 use super::geometry::{Axis, Geometry};
-use super::{LANES, Sink, covering, level, read, write};
+use super::{LANES, Sink, covering, read, with_simd, write};
 use crate::exec::buffer::Buffer;
 
 /// What a window makes of the elements under it.
@@ -74,7 +74,7 @@ pub fn slide(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn 
             let (step, divisor) = (wide.stride * channels, (counted_lines * counted_x) as f32);
             let stretch = Stretch { input, taps: &taps, pixels, channels, step, weights, first, divisor };
             let out = &mut sink.data()[done..][..pixels * channels];
-            dispatch!(level(), simd => match fold {
+            with_simd!(simd => match fold {
                 Fold::Weighted { .. } => run_stretch::<_, WEIGHTED>(simd, &stretch, out),
                 Fold::Max => run_stretch::<_, MAX>(simd, &stretch, out),
                 Fold::Mean { .. } => run_stretch::<_, MEAN>(simd, &stretch, out),

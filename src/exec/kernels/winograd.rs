@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 use itertools::iproduct;
 
 use super::gemm::{Product, Rows, Start, Strided};
 use super::geometry::{Axis, Geometry};
-use super::{LANES, Sink, covering, evenly, level, load, load_part, store};
+use super::{LANES, Sink, covering, evenly, load, load_part, store, with_simd};
 use crate::exec::buffer::Buffer;
 
 /// The positions in a transformed tile.
@@ -55,7 +55,7 @@ impl Filters {
             if transformed {
                 let mut taps = Buffer::scratch(strip.len() * slab.len() * TAPS * LANES);
                 gather(&mut taps);
-                dispatch!(level(), simd => transform_filters(simd, &taps, out));
+                with_simd!(simd => transform_filters(simd, &taps, out));
             } else {
                 gather(out);
             }
@@ -84,7 +84,7 @@ impl Filters {
         let depth = self.inputs.next_multiple_of(LANES);
         for tiles in evenly(geometry.batch * grid.down * grid.across, if self.transformed { 30 } else { 72 }) {
             let mut left = Buffer::scratch(POINTS * spaced(tiles.len() * depth));
-            dispatch!(level(), simd => transform_input(simd, &grid, tiles.clone(), input, self.inputs, &mut left));
+            with_simd!(simd => transform_input(simd, &grid, tiles.clone(), input, self.inputs, &mut left));
             let starts: Vec<_> = (0..tiles.len()).map(|tile| tile * depth).collect();
             let mut rest = &self.data[..];
             for strip in self.strips() {
@@ -97,7 +97,7 @@ impl Filters {
                 }
                 let columns = strip.start * LANES..self.outputs.min(strip.end * LANES);
                 let out = sink.data();
-                dispatch!(level(), simd => transform_output(simd, &grid, tiles.clone(), &sums, columns, bias, out));
+                with_simd!(simd => transform_output(simd, &grid, tiles.clone(), &sums, columns, bias, out));
             }
             let (image, y, _) = grid.corner(tiles.end);
             sink.finished((image * high.output + y) * wide.output * self.outputs);
@@ -108,7 +108,7 @@ impl Filters {
     fn multiply(&self, left: Rows<'_>, block: &[f32], width: usize, sums: &mut [f32]) {
         let transformed = (!self.transformed).then(|| {
             let mut transformed = Buffer::scratch(POINTS * spaced(block.len() / TAPS));
-            dispatch!(level(), simd => transform_filters(simd, block, &mut transformed));
+            with_simd!(simd => transform_filters(simd, block, &mut transformed));
             transformed
         });
         let right = transformed.as_deref().unwrap_or(block);

@@ -1,17 +1,17 @@
 //! Elementwise float steps that begin a chain of their own.
 
 use super::{Op, integers};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::exec::array::{Array, Layout, broadcast};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome, Scope};
-use crate::exec::chain::{Action, Chain, Operand, block_length};
-use crate::exec::kernels::pointwise::{Binary, Unary};
+use crate::exec::chain::{Action, Chain, Operand};
+use crate::exec::kernels::pointwise::Unary;
 use crate::exec::kernels::rows;
 use crate::exec::schedule::Step;
 use crate::ir::ValueId;
 use crate::scheme::{Params, Scheme};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::DType;
 
 /// The operand whose storage an elementwise step may reuse: one that dies there and has the result's shape.
 pub fn overwritable(scope: Scope<'_>, step: &Step) -> Option<(usize, ValueId)> {
@@ -77,55 +77,4 @@ pub fn round_to_own_extent(call: &mut Call<'_>) -> Result<Outcome> {
     let scale = Some((max - min) / 255.0).filter(|&scale| scale > 0.0).unwrap_or(1.0);
     let offset = (-min / scale).clamp(0.0, 255.0).round_ties_even() as i32;
     start_chain(call, input.clone(), Action::Unary(Unary::Round(Params { scheme: Scheme::QAsymmU8, scale, offset })))
-}
-
-pub fn batch_norm(call: &mut Call<'_>) -> Result<Outcome> {
-    let input = call.input(0)?;
-    if !call.has_one_output() || call.flag("training_mode", false) || !call.flag("spatial", true) || input.rank() < 2 {
-        return Ok(Outcome::Declined);
-    }
-    let channels = input.shape()[1];
-    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|slot| call.input(slot)?.floats());
-    let (scale, bias, mean, variance) = (scale?, bias?, mean?, variance?);
-    if [&scale, &bias, &mean, &variance].iter().any(|values| values.len() != channels) {
-        bail!("the input of shape {:?} needs {channels} of each parameter", input.shape());
-    }
-    let epsilon = call.node.float("epsilon").unwrap_or(1e-5);
-    let factors: Vec<_> = (0..channels).map(|c| scale[c] / (variance[c] + epsilon).sqrt()).collect();
-    let shifts: Vec<_> = (0..channels).map(|c| bias[c] - mean[c] * factors[c]).collect();
-    let mut shape = vec![1; input.rank() - 1];
-    shape[0] = channels;
-    let [factors, shifts] = [factors, shifts].map(|values| Array::from(Tensor::from_vec(&shape[..], values)));
-    let steps = [(Binary::Mul, Some(&factors)), (Binary::Add, Some(&shifts))];
-    transform(call, input, |_| {}, 1, &steps)
-}
-
-/// Applies `prepare` to runs of `run` elements of a copy of the input, and then each step whose operand is there.
-pub fn transform(
-    call: &mut Call<'_>,
-    input: &Array,
-    prepare: impl Fn(&mut [f32]),
-    run: usize,
-    steps: &[(Binary, Option<&Array>)],
-) -> Result<Outcome> {
-    let (layout, data) = (&input.layout, input.floats()?);
-    let present = steps.iter().filter_map(|&(function, array)| Some((function, array?)));
-    let mut operands: Vec<_> =
-        present.map(|(function, array)| Ok((function, Operand::new(array, layout)?))).collect::<Result<_>>()?;
-    let block = block_length(layout);
-    call.produce(layout.clone(), |sink| {
-        let mut prepared = 0;
-        for offset in (0..data.len()).step_by(block) {
-            let end = data.len().min(offset + block);
-            let fresh = prepared..end.next_multiple_of(run);
-            let out = sink.data();
-            out[fresh.clone()].copy_from_slice(&data[fresh.clone()]);
-            prepare(&mut out[fresh.clone()]);
-            for (function, operand) in &mut operands {
-                function.apply(&mut out[offset..end], operand.part(offset, end - offset), false);
-            }
-            prepared = fresh.end;
-            sink.finished(end);
-        }
-    })
 }

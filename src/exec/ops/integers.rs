@@ -41,6 +41,7 @@ pub fn arithmetic(call: &mut Call<'_>) -> Result<Outcome> {
     let function: fn(i64, i64) -> Option<i64> = match (call.node.op.as_str(), &call.step.op) {
         ("Neg", _) => return each(&i64::wrapping_neg),
         ("Abs", _) => return each(&i64::wrapping_abs),
+        ("Sign", _) => return each(&i64::signum),
         ("Not", _) => return each(&|x| i64::from(x == 0)),
         (_, Op::Unary(Unary::Clamp(..))) => {
             let bound = |slot, open| {

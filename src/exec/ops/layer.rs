@@ -10,13 +10,14 @@ use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome, Scope};
+use crate::exec::foreign::isolate;
 use crate::exec::kernels::copy::Walk;
 use crate::exec::kernels::gemm::{Packed, Strided};
 use crate::exec::kernels::geometry::{Axis, Geometry};
 use crate::exec::kernels::sliding::{self, Fold};
 use crate::exec::kernels::{LANES, convolution, winograd};
-use crate::ir::{Linear, Network, Node, Padding, TFLITE_DOMAIN, ValueId, Window};
-use crate::tensor::ChannelAxis;
+use crate::ir::{Linear, Network, Node, Padding, TFLITE_DOMAIN, Value, ValueId, Window};
+use crate::tensor::{ChannelAxis, DType};
 
 /// A linear node.
 pub struct Layer {
@@ -129,7 +130,10 @@ impl Layer {
     /// While another thread packs this layer, this one packs the layers that follow.
     fn packed(&self, call: &Call<'_>) -> Result<&Weights> {
         let claim = |layer: &Self| !layer.claimed.swap(true, Ordering::Relaxed);
-        if self.packed.get().is_none() && !claim(self) {
+        if let Some(weights) = self.packed.get() {
+            return Ok(weights);
+        }
+        if !claim(self) {
             for step in call.following.iter().take(256).take_while(|_| self.packed.get().is_none()) {
                 if let Op::Layer(later) = &step.op
                     && claim(later)
@@ -144,6 +148,24 @@ impl Layer {
     fn pack_once(&self, scope: Scope<'_>) -> Result<&Weights> {
         let stored = scope.array(self.weights)?.bytes().as_chunks().0;
         Ok(self.packed.get_or_init(|| pack(&self.linear, stored)))
+    }
+}
+
+/// A convolution or Gemm whose weights or bias are computed, or of another float type. They are packed on every run.
+pub fn with_computed_weights(call: &mut Call<'_>) -> Result<Outcome> {
+    let mut alone = isolate(call.node, &call.scope.program.opsets);
+    let node = alone.main().nodes[0].clone();
+    for slot in 1..node.inputs.len() {
+        if let (Some(value), Some(array)) = (node.input(slot), call.optional(slot)?) {
+            alone[value] = Value::constant("", array.cast(DType::F32)?.to_tensor()?);
+        }
+    }
+    match (Layer::new(&alone, &node), alone.constant_input(&node, 1)) {
+        (Some(layer), Some(weights)) if call.input(0)?.dtype.is_float() => {
+            layer.packed.get_or_init(|| pack(&layer.linear, weights.bytes().as_chunks().0));
+            layer.run(call)
+        }
+        _ => Ok(Outcome::Declined),
     }
 }
 

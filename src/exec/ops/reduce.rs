@@ -1,14 +1,11 @@
-//! Sums, means, softmax and layer normalization.
+//! Sums and means along axes.
 
 use itertools::Itertools;
 
-use super::elementwise::transform;
-use super::movers::permute;
 use crate::error::Result;
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome, axis_set};
-use crate::exec::kernels::pointwise::Binary;
 use crate::exec::kernels::rows;
 
 /// Sums or averages axes that are neighbours in one of the two layouts.
@@ -49,37 +46,4 @@ pub fn sum(call: &mut Call<'_>) -> Result<Outcome> {
         return Ok(sums.arranged(false)?.relabelled(Layout::standard(shape)).into());
     }
     Ok(Outcome::Declined)
-}
-
-pub fn softmax(call: &mut Call<'_>) -> Result<Outcome> {
-    let input = call.input(0)?;
-    // Before operator set 13, all axes from the given one on counted as one.
-    if call.opset() < 13 {
-        let length = input.shape()[call.axis(1, input.rank())?..].iter().product();
-        return transform(call, &*input.arranged(false)?, |data| rows::softmax(data, length), length, &[]);
-    }
-    let (axis, last) = (call.axis(-1, input.rank())?, input.rank() - 1);
-    let length = input.shape()[axis];
-    if axis == last || axis == 1 {
-        return transform(call, &*input.arranged(axis != last)?, |data| rows::softmax(data, length), length, &[]);
-    }
-    let mut order: Vec<_> = (0..=last).collect();
-    order.swap(axis, last);
-    let turned = permute(input, &order)?;
-    let turned = turned.arranged(false)?;
-    let mut result = Buffer::scratch(input.count());
-    result.copy_from_slice(&turned.floats()?);
-    rows::softmax(&mut result, length.max(1));
-    Ok(permute(&Array::from_buffer(turned.layout.clone(), result), &order)?.into())
-}
-
-pub fn layer_norm(call: &mut Call<'_>) -> Result<Outcome> {
-    if !call.has_one_output() {
-        return Ok(Outcome::Declined);
-    }
-    let input = call.input(0)?.arranged(false)?;
-    let length = input.shape()[call.axis(-1, input.rank())?..].iter().product();
-    let epsilon = call.node.float("epsilon").unwrap_or(1e-5);
-    let steps = [(Binary::Mul, call.optional(1)?), (Binary::Add, call.optional(2)?)];
-    transform(call, &input, |data| rows::standardize(data, length, epsilon), length, &steps)
 }

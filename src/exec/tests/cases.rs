@@ -42,17 +42,28 @@ fn difference(case: &Path) -> Result<Option<String>> {
     if network.main().inputs.iter().any(|&input| network[input].dtype.is_none()) {
         bail!("an input is not a tensor");
     }
-    let outputs = program.run(&sample(tensors(case, "input")?), &mut ())?;
-    let expected = tensors(case, "output")?;
+    let retyped = |role, values: &[ValueId]| -> Result<Vec<_>> {
+        // NumPy has no bfloat16, so the tests store it as uint16.
+        let retype = |(tensor, &value): (Tensor, &ValueId)| match network[value].dtype {
+            Some(DType::BF16) => Tensor::from_bytes(DType::BF16, tensor.shape().to_vec(), tensor.bytes().clone()),
+            _ => Ok(tensor),
+        };
+        tensors(case, role)?.into_iter().zip(values).map(retype).collect()
+    };
+    let outputs = program.run(&sample(retyped("input", &network.main().inputs)?), &mut ())?;
+    let expected = retyped("output", &network.main().outputs)?;
     assert_eq!(outputs.len(), expected.len(), "{}", case.display());
     Ok(outputs.iter().zip(&expected).find_map(|(got, expected)| {
         if (got.dtype(), got.shape()) != (expected.dtype(), expected.shape()) || !got.dtype().is_float() {
             return (got != expected).then(|| format!("{got:?} instead of {expected:?}"));
         }
+        // The tests made bfloat16 by truncation, where runtimes round.
+        let tolerance = if got.dtype() == DType::BF16 { 1e-2 } else { 1e-3 };
         let (got, expected) = (got.to_f32(), expected.to_f32());
         // ONNX's relative tolerance, with room for cancellation among the largest values.
         let floor = 2e-5 * expected.iter().filter(|x| x.is_finite()).fold(0.0, |peak, x| x.abs().max(peak));
-        let agrees = |a: f32, b: f32| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= floor + 1e-3 * b.abs();
+        let agrees =
+            |a: f32, b: f32| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= floor + tolerance * b.abs();
         let wrong = got.iter().zip(expected.iter()).enumerate().find(|&(_, (&a, &b))| !agrees(a, b));
         wrong.map(|(index, (a, b))| format!("element {index} is {a} instead of {b}"))
     }))

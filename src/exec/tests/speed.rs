@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 
 use super::*;
@@ -79,7 +79,7 @@ fn saturate<S: Simd, const CHAINS: usize>(simd: S) -> usize {
 fn peak_gflops() -> f64 {
     let mut operations = 0;
     let seconds = fastest(|| {
-        operations = dispatch!(kernels::level(), simd => {
+        operations = kernels::with_simd!(simd => {
             if kernels::has_wide_registers(simd) { saturate::<_, 12>(simd) } else { saturate::<_, 6>(simd) }
         });
     });

@@ -1,0 +1,173 @@
+//! LSTM, GRU and RNN with their usual activations.
+
+use std::ops::Range;
+
+use super::movers::permute;
+use crate::error::{Result, bail};
+use crate::exec::array::{Array, Layout};
+use crate::exec::buffer::Buffer;
+use crate::exec::call::{Call, Outcome};
+use crate::exec::kernels::gemm::{Packed, Rows, Start, Strided};
+use crate::exec::kernels::pointwise::{Binary, Other, Unary};
+use crate::ir::Node;
+use crate::tensor::Tensor;
+
+/// Whether [`recur`] has the node's form. Peepholes, clipping and chosen activations are left to rten.
+pub fn is_usual(node: &Node) -> bool {
+    let known = ["hidden_size", "direction", "layout", "linear_before_reset"];
+    let is_known = |name: &str| known.contains(&name) || (name == "input_forget" && node.int(name) == Some(0));
+    node.input(7).is_none() && node.attributes.iter().all(|(name, _)| is_known(name))
+}
+
+/// Some gates' weights for one direction, and their bias.
+struct Gates<'a> {
+    matrix: Packed,
+    depth: usize,
+    bias: &'a [f32],
+}
+
+impl<'a> Gates<'a> {
+    /// `rows` counts over all directions.
+    fn new(weights: &[f32], depth: usize, rows: Range<usize>, bias: &'a [f32]) -> Self {
+        let (data, starts) = (bytemuck::cast_slice(&weights[rows.start * depth..]), Vec::from_iter(0..depth));
+        let matrix = Strided { data, rows: &starts, width: rows.len(), column_stride: depth };
+        Self { matrix: Packed::new(matrix, Buffer::scratch), depth, bias }
+    }
+
+    fn apply(&self, rows: &[f32]) -> Vec<f32> {
+        let (starts, width) = (Vec::from_iter((0..rows.len()).step_by(self.depth)), self.matrix.width());
+        let mut out = vec![0.0; starts.len() * width];
+        let run = 0..self.depth;
+        let left = Rows { data: rows, starts: &starts, runs: std::slice::from_ref(&run) };
+        self.matrix.multiply(left, Start::Bias(self.bias), &mut out, width);
+        out
+    }
+}
+
+/// What one direction does with its state.
+enum Cell<'a> {
+    Plain(Gates<'a>),
+    Lstm(Gates<'a>),
+    Gru { update_and_reset: Gates<'a>, candidate: Gates<'a>, resets_late: bool },
+}
+
+impl Cell<'_> {
+    /// `fed` is the input's share of the gates.
+    fn step(&self, fed: &[f32], hidden: &mut [f32], memory: &mut [f32]) {
+        let size = hidden.len();
+        let (Self::Plain(gates) | Self::Lstm(gates) | Self::Gru { update_and_reset: gates, .. }) = self;
+        let mut sums = gates.apply(hidden);
+        let (fed, fed_later) = fed.split_at(sums.len());
+        Binary::Add.apply(&mut sums, Other::Each(fed), false);
+        match self {
+            Self::Plain(_) => {
+                hidden.copy_from_slice(&sums);
+                Unary::Tanh.apply(hidden);
+            }
+            // The gates come in the order input, output, forget, cell.
+            Self::Lstm(_) => {
+                Unary::Sigmoid.apply(&mut sums[..3 * size]);
+                Unary::Tanh.apply(&mut sums[3 * size..]);
+                (0..size).for_each(|i| memory[i] = sums[2 * size + i] * memory[i] + sums[i] * sums[3 * size + i]);
+                hidden.copy_from_slice(memory);
+                Unary::Tanh.apply(hidden);
+                Binary::Mul.apply(hidden, Other::Each(&sums[size..2 * size]), false);
+            }
+            Self::Gru { candidate, resets_late, .. } => {
+                Unary::Sigmoid.apply(&mut sums);
+                let (update, reset) = sums.split_at(size);
+                let gated = |values: &[f32]| Vec::from_iter(values.iter().zip(reset).map(|(value, gate)| value * gate));
+                let mut new =
+                    if *resets_late { gated(&candidate.apply(hidden)) } else { candidate.apply(&gated(hidden)) };
+                Binary::Add.apply(&mut new, Other::Each(fed_later), false);
+                Unary::Tanh.apply(&mut new);
+                (0..size).for_each(|i| hidden[i] = (1.0 - update[i]) * new[i] + update[i] * hidden[i]);
+            }
+        }
+    }
+}
+
+/// The sizes of a recurrent node's tensors.
+#[derive(Clone, Copy)]
+struct Sizes {
+    steps: usize,
+    batch: usize,
+    inputs: usize,
+    directions: usize,
+    hidden: usize,
+    /// Of all gates of one direction.
+    rows: usize,
+}
+
+pub fn recur(call: &mut Call<'_>) -> Result<Outcome> {
+    let batch_first = call.flag("layout", false);
+    let time_first =
+        |array: &Array| if batch_first && array.rank() == 3 { permute(array, &[1, 0, 2]) } else { Ok(array.clone()) };
+    let input = time_first(call.input(0)?)?;
+    let Sizes { steps, batch, inputs, directions, hidden, rows } = sizes(call, &input)?;
+    let filled = |array: Option<Array>, shape: &[usize]| match array {
+        Some(array) if array.shape() == shape => Ok(array.arranged(false)?.floats()?.into_owned()),
+        Some(array) => bail!("an input has the shape {:?} where {shape:?} is needed", array.shape()),
+        None => Ok(vec![0.0; Layout::standard(shape).checked_count()?]),
+    };
+    let state = |slot| filled(call.optional(slot)?.map(time_first).transpose()?, &[directions, batch, hidden]);
+    let (mut states, mut memories) = (state(5)?, state(6)?);
+    let biases = filled(call.optional(3)?.cloned(), &[directions, 2 * rows])?;
+    let lengths = call.list(4, "")?.unwrap_or_else(|| vec![steps as i64; batch]);
+    if lengths.len() != batch || lengths.iter().any(|length| !(0..=steps as i64).contains(length)) {
+        bail!("the sequence lengths {lengths:?} do not fit {batch} sequences of {steps} steps");
+    }
+    let mut history = filled(None, &[steps, directions, batch, hidden])?;
+
+    let (input, feeding, recurring) =
+        (input.arranged(false)?, call.input(1)?.arranged(false)?, call.input(2)?.arranged(false)?);
+    let (input, feeding, recurring) = (input.floats()?, feeding.floats()?, recurring.floats()?);
+    for (direction, bias) in biases.chunks(2 * rows).enumerate() {
+        let first = direction * rows;
+        let fed = Gates::new(&feeding, inputs, first..first + rows, bias).apply(&input);
+        let gates = |from: usize, to| Gates::new(&recurring, hidden, first + from..first + to, &bias[rows + from..]);
+        let cell = match call.node.op.as_str() {
+            "RNN" => Cell::Plain(gates(0, rows)),
+            "LSTM" => Cell::Lstm(gates(0, rows)),
+            _ => Cell::Gru {
+                update_and_reset: gates(0, 2 * hidden),
+                candidate: gates(2 * hidden, rows),
+                resets_late: call.flag("linear_before_reset", false),
+            },
+        };
+        let backwards = direction == 1 || call.node.text("direction") == Some("reverse");
+        for (sequence, length) in lengths.iter().map(|&length| length as usize).enumerate() {
+            let at = (direction * batch + sequence) * hidden;
+            let (state, memory) = (&mut states[at..][..hidden], &mut memories[at..][..hidden]);
+            for time in (0..length).map(|count| if backwards { length - 1 - count } else { count }) {
+                cell.step(&fed[(time * batch + sequence) * rows..][..rows], state, memory);
+                history[time * directions * batch * hidden + at..][..hidden].copy_from_slice(state);
+            }
+        }
+    }
+    let history = Array::from(Tensor::from_vec([steps, directions, batch, hidden], history));
+    let last = |values| time_first(&Tensor::from_vec([directions, batch, hidden], values).into());
+    Ok(vec![if batch_first { permute(&history, &[2, 0, 1, 3])? } else { history }, last(states)?, last(memories)?]
+        .into())
+}
+
+fn sizes(call: &Call<'_>, input: &Array) -> Result<Sizes> {
+    let gates = match call.node.op.as_str() {
+        "RNN" => 1,
+        "GRU" => 3,
+        _ => 4,
+    };
+    let directions = if call.node.text("direction") == Some("bidirectional") { 2 } else { 1 };
+    let (feeding, recurring) = (call.input(1)?.shape(), call.input(2)?.shape());
+    match (input.shape(), recurring) {
+        (&[steps, batch, inputs @ (1..)], &[count, rows, hidden @ (1..)])
+            if (count, rows) == (directions, gates * hidden) && feeding == [directions, rows, inputs] =>
+        {
+            Layout::standard([steps, batch, rows]).checked_count()?;
+            Ok(Sizes { steps, batch, inputs, directions, hidden, rows })
+        }
+        (input, _) => {
+            bail!("the input of shape {input:?} does not fit weights of shapes {feeding:?} and {recurring:?}")
+        }
+    }
+}

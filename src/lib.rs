@@ -43,6 +43,8 @@ mod format;
 mod output;
 mod data;
 mod exec;
+#[cfg(test)]
+mod operator_page;
 mod passes;
 mod plan;
 mod measure;

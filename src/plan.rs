@@ -108,7 +108,7 @@ impl Plan {
     pub fn new(network: &Network, settings: &Settings, target: &Target, findings: &Findings) -> Result<Self> {
         let wiring = Wiring::new(network);
         let wishes = wishes::Wishes::resolve(network, &wiring, settings, target, findings)?;
-        let preserve_type = settings.quantize.preserve_type;
+        let preserve_type = settings.quantize.preserve_type.unwrap_or(!target.integer_only);
         // Arm NN quantizes from end to end, and so do the two modes that follow it most closely.
         let end_to_end = !preserve_type || settings.refine.strategy == Some(Strategy::Static);
         let site = Site { network, wiring: &wiring, target, wishes: &wishes, findings };

@@ -111,8 +111,8 @@ table! {
         block_size: usize = 32,
         /// When activations get their ranges.
         activations: Activations = Activations::Calibrated,
-        /// Inputs and outputs keep their float type.
-        preserve_type: bool = true,
+        /// Inputs and outputs keep their float type. On, unless the target has no float kernels.
+        preserve_type: Option<bool> = None,
         /// Even out channels where the error falls. On from `balanced` effort.
         channel_scaling: Option<bool> = None,
         /// Match each layer's mean output to the float network's. On from `balanced` effort.

@@ -9,7 +9,7 @@ mod search;
 
 use crate::cache::Cache;
 use crate::error::{Error, Result};
-use crate::ir::{Format, Kind, Network};
+use crate::ir::{Format, Kind, Network, Node, ValueId};
 use crate::plan::{self, Findings, Plan};
 use crate::progress::Progress;
 use crate::record::{Record, Rewrite};
@@ -78,7 +78,14 @@ impl Optimized {
 }
 
 fn refuse_quantized(network: &Network) -> Result<()> {
-    let Some(node) = network.nodes().find(|node| node.kind() == Kind::Quantized) else { return Ok(()) };
+    // A TFLite network with integer ends needs no conversion nodes.
+    let holds_codes = |value: ValueId| {
+        network.format == Format::Tflite
+            && !network[value].is_f32()
+            && format::tflite::quantization(&network[value]).is_some()
+    };
+    let is_quantized = |node: &&Node| node.kind() == Kind::Quantized || node.output_values().any(holds_codes);
+    let Some(node) = network.nodes().find(is_quantized) else { return Ok(()) };
     let message = format!("the network is quantized already: it has the {} node `{}`", node.op, network.label(node));
     Err(Error::new(message).with_help("start from the float network that it was made from").at_key("network.path"))
 }

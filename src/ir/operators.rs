@@ -153,7 +153,7 @@ impl Node {
     }
 
     pub fn kind(&self) -> Kind {
-        self.operator().map_or(Kind::Other, |operator| operator.kind)
+        self.operator().filter(|_| !onnx::overshoots(self)).map_or(Kind::Other, |operator| operator.kind)
     }
 
     /// The slots that carry data, with their values. Of an unknown operator, all.

@@ -30,6 +30,8 @@ struct Channel {
     extent: Range,
     /// Sums over samples of the fourth power of the sample's reach below and above zero.
     peaks: [f64; 2],
+    /// The sum over samples of the square of the sample's magnitude.
+    magnitudes: f64,
     sum: f64,
     squares: f64,
 }
@@ -73,7 +75,7 @@ impl Channels {
     fn add(&mut self, tally: &Tally) {
         let [mins, maxes, sums, squares] = &tally.columns;
         if self.samples == 0.0 {
-            let empty = Channel { extent: Range::EMPTY, peaks: [0.0; 2], sum: 0.0, squares: 0.0 };
+            let empty = Channel { extent: Range::EMPTY, peaks: [0.0; 2], magnitudes: 0.0, sum: 0.0, squares: 0.0 };
             (self.channels, self.rank) = (vec![empty; mins.len()], tally.rank);
         }
         self.spoilt |= mins.len() != self.channels.len() || !squares.iter().all(|sum| sum.is_finite());
@@ -83,6 +85,7 @@ impl Channels {
             channel.extent = channel.extent.union(Range::of(mins[index], maxes[index]));
             channel.peaks[0] += f64::from(mins[index].min(0.0)).powi(4);
             channel.peaks[1] += f64::from(maxes[index].max(0.0)).powi(4);
+            channel.magnitudes += f64::from(Range::of(mins[index], maxes[index]).magnitude()).powi(2);
             channel.sum += f64::from(sums[index]);
             channel.squares += f64::from(squares[index]);
         }
@@ -96,10 +99,25 @@ impl Channels {
         self.channels.iter().map(|channel| channel.extent)
     }
 
-    /// How far each channel reaches in a demanding sample. One freak sample moves it less than the extent.
-    pub fn reaches(&self) -> impl Iterator<Item = Range> {
+    /// How far each channel may be expected to reach in a demanding sample.
+    ///
+    /// A channel that fired in only a few samples can do anything in the next, so its estimate is drawn
+    /// up towards that of an ordinary channel.
+    pub fn reaches(&self) -> Vec<Range> {
         let typical = |peaks: f64| (peaks / self.samples).sqrt().sqrt() as f32;
-        self.channels.iter().map(move |channel| Range::of(-typical(channel.peaks[0]), typical(channel.peaks[1])))
+        let seen = |channel: &Channel| Range::of(-typical(channel.peaks[0]), typical(channel.peaks[1]));
+        let mut magnitudes: Vec<_> = self.channels.iter().map(|channel| seen(channel).magnitude()).collect();
+        let middle = magnitudes.len() / 2;
+        let ordinary = *magnitudes.select_nth_unstable_by(middle, f32::total_cmp).1;
+        let knob = crate::recover::scaling::knob;
+        let (inflate, prior) = (knob("INFLATE", 1.0), knob("PRIOR", 4.0));
+        let expected = |channel: &Channel| {
+            let firing = (channel.magnitudes.powi(2) / (channel.peaks[0] + channel.peaks[1])).max(1.0) as f32;
+            let (seen, widening) = (seen(channel), 1.0 + inflate / firing.sqrt());
+            let least = ordinary * (prior / (firing * firing)).min(1.0);
+            Range::of(seen.min * widening, (seen.max * widening).max(least))
+        };
+        self.channels.iter().map(expected).collect()
     }
 
     pub fn variances(&self) -> impl Iterator<Item = f32> {

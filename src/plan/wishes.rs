@@ -7,7 +7,8 @@ use itertools::Itertools;
 
 use super::{Findings, Pin};
 use crate::error::{Error, Result, nearest};
-use crate::ir::{Kind, Network, Node, NodeId, ValueId, Wiring};
+use crate::format::tflite;
+use crate::ir::{Format, Kind, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Range, Scheme};
 use crate::settings::{Activations, Granularity, InputId, Override, Settings};
 use crate::target::Target;
@@ -191,11 +192,16 @@ fn changes_nodes(rule: &Override) -> bool {
 /// An input by name, in any entry, or by its position in the main one.
 pub fn find_input(network: &Network, id: &InputId) -> Result<ValueId> {
     let inputs = &network.main().inputs;
+    let in_signature =
+        |input: ValueId| (network.format == Format::Tflite).then(|| tflite::signature_name(&network[input]))?;
     let (found, written) = match id {
         InputId::Binding(position) => (inputs.get(*position).copied(), format!("with binding id {position}")),
         InputId::Name(name) => {
             let mut all = network.entries.iter().flat_map(|&entry| &network[entry].inputs).copied();
-            (all.find(|&input| network[input].name == *name), format!("`{name}`"))
+            (
+                all.find(|&input| network[input].name == *name || in_signature(input).as_ref() == Some(name)),
+                format!("`{name}`"),
+            )
         }
     };
     found.ok_or_else(|| {

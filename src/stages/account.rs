@@ -178,6 +178,7 @@ fn settings(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> {
     let quantize = &mut resolved.quantize;
     quantize.target = Some(optimized.target.name.clone().into());
     quantize.scheme.get_or_insert(optimized.target.schemes[0]);
+    quantize.preserve_type = Some(optimized.plan.preserve_type);
     quantize.channel_scaling = Some(methods.channel_scaling);
     quantize.bias_correction = Some(methods.bias_correction);
     quantize.refit = Some(methods.refit);
@@ -192,7 +193,7 @@ fn settings(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> {
                 table.into_iter().for_each(|(inner, value)| flatten(under(&inner), value, lines))
             }
             toml::Value::Array(tables) if tables.iter().all(toml::Value::is_table) => {
-                tables.into_iter().enumerate().for_each(|(index, table)| flatten(under(&index), table, lines));
+                tables.into_iter().enumerate().for_each(|(index, table)| flatten(under(&(index + 1)), table, lines));
             }
             toml::Value::Array(ends) => {
                 let mut ends = ends.iter().filter_map(toml::Value::as_float).map(|end| format!("{:?}", end as f32));
@@ -262,6 +263,7 @@ impl Account<'_> {
         let weights =
             weights.map(|weights| weights.power).filter(|power| power[0] > 0.0).map(|[signal, noise]| noise / signal);
         let own: f64 = error.into_iter().chain(read).map(|error| error.own / error.signal).chain(weights).sum();
+        let is_absorbed = node.input(0).is_some_and(|input| self.plan.absorbed.contains_key(&input));
         let quantize = &self.optimized.settings.quantize;
         let only_weights = quantize.activations != Activations::Calibrated && quantize.scheme != Some(Scheme::Float16);
         let counts = node.kind() == Kind::Weighted || !only_weights && node.kind() != Kind::Shape;
@@ -272,7 +274,7 @@ impl Account<'_> {
             reason: decision.reason.clone(),
             stays_float: decision.compute == Compute::Float && counts,
             bytes,
-            own_db: (own > 0.0 && decision.compute != Compute::Float).then(|| decibels(1.0, own)),
+            own_db: (own > 0.0 && decision.compute != Compute::Float && !is_absorbed).then(|| decibels(1.0, own)),
             accumulated_db: error.map(|error| decibels(error.signal, error.accumulated)),
         })
     }

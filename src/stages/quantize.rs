@@ -64,7 +64,10 @@ pub(super) fn attempt(refined: &Refined, plan: Plan, context: &Context<'_>) -> R
         methods.bias_correction || methods.refit || methods.compensated_rounding || methods.weight_scale_search;
     let simulation = match context.calibration.filter(|_| corrects && refined.table.is_none()) {
         Some(samples) => {
-            let count = samples.count().min(CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)]);
+            let count = samples.count().min(crate::recover::scaling::knob(
+                "NCORR",
+                CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)] as f32,
+            ) as usize);
             let pass = Pass { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
             let (network, budget_bytes) = (&float.network, settings.memory_budget_bytes());
             Layerwise { network, float: &float.program, plan: &attempt.plan, methods, budget_bytes, pass }

@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use crate::error::{Error, Result};
 use crate::exec::{self, Program};
+use crate::format::tflite;
 use crate::ir::{Format, Network, Node, ValueId};
 use crate::plan::Plan;
 
@@ -57,13 +58,14 @@ fn cut(network: &Network) -> (Network, HashSet<ValueId>) {
         let inner = node.bodies().flat_map(|body| &network[body].nodes).flat_map(|inner| within(network, inner));
         inner.chain([node]).collect()
     }
+    let unrunnable = (network.format == Format::Tflite).then(|| tflite::unrunnable(network));
     let (mut part, mut behind) = (network.clone(), HashSet::new());
     for &entry in &network.entries {
         let mut frontier = Vec::new();
         part[entry].nodes.retain(|node| {
             let nodes = within(network, node);
             let is_known = |node: &Node| {
-                if network.format == Format::Onnx { exec::can_execute(node) } else { node.operator().is_some() }
+                unrunnable.as_ref().map_or_else(|| exec::can_execute(node), |nodes| !nodes.contains(&node.id))
             };
             let runs =
                 nodes.iter().all(|node| is_known(node) && node.input_values().all(|input| !behind.contains(&input)));

@@ -47,6 +47,12 @@ pub(super) fn meet_limits(refined: &Refined, first: Attempt, context: &Context<'
         return Ok(Outcome { attempt: first, raised: Vec::new(), shortfall: None });
     };
     let search = Search { refined, context, first: &first, culprits: rank(refined, &first, context)? };
+    if crate::recover::scaling::knob("TRACE", 0.0) > 1.0 {
+        for c in search.culprits.iter().sorted_by(|a, b| b.harm.total_cmp(&a.harm)).take(60) {
+            eprintln!("harm {:.1} {}", -10.0 * c.harm.log10(), search.name(c.noise));
+        }
+        std::process::exit(0);
+    }
     let found = search.fewest(&miss, |attempt| missed(attempt, margin))?;
     let raised = found.as_ref().map_or_else(Vec::new, |(count, _)| search.pins(*count));
     let at_fault = search.culprits.iter().take(found.as_ref().map_or(3, |(count, _)| *count).clamp(1, 8));

@@ -21,7 +21,7 @@ fn residual() -> Network {
 fn like_arm_nn() -> Settings {
     let mut settings = Settings::default();
     settings.quantize.effort = Effort::Fast;
-    settings.quantize.preserve_type = false;
+    settings.quantize.preserve_type = Some(false);
     settings
 }
 

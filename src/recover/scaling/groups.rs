@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::format::tflite;
 use crate::ir::operators::Function;
 use crate::ir::{Format, GraphId, Kind, Linear, Network, Node, ValueId, Wiring};
 use crate::plan::ranges::gate_span;
@@ -73,7 +74,11 @@ pub fn find<'a>(network: &'a Network, wiring: &'a Wiring<'a>, plan: &'a Plan, ta
 impl<'a> Finder<'a> {
     fn visit(&mut self, node: &'a Node) {
         let is_plain = |linear: &Linear| {
-            let is_pinned = node.input(linear.weight_slot).is_some_and(|weight| self.plan.pins.contains_key(&weight));
+            let is_pinned = node.input(linear.weight_slot).is_some_and(|weight| {
+                // Weights that the file held as integers would be rounded a second time.
+                self.plan.pins.contains_key(&weight)
+                    || self.network.format == Format::Tflite && tflite::quantization(&self.network[weight]).is_some()
+            });
             !linear.is_transposed() && !is_pinned
         };
         let linear = self.network.linear(node).filter(is_plain);

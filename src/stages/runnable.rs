@@ -58,7 +58,7 @@ fn cut(network: &Network) -> (Network, HashSet<ValueId>) {
         let inner = node.bodies().flat_map(|body| &network[body].nodes).flat_map(|inner| within(network, inner));
         inner.chain([node]).collect()
     }
-    let unrunnable = (network.format == Format::Tflite).then(|| tflite::unrunnable(network));
+    let unrunnable = (network.format == Format::Tflite).then(|| tflite::unrunnable(network).unwrap_or_default());
     let (mut part, mut behind) = (network.clone(), HashSet::new());
     for &entry in &network.entries {
         let mut frontier = Vec::new();

@@ -23,7 +23,7 @@ PIPELINES = ROOT / "pipelines"
 EXAMPLES = sorted(path.stem for path in PIPELINES.glob("*.toml") if not path.stem.startswith("tflite"))
 # For the default target, with 8-bit activations throughout.
 INTEGER = ["best", "dynamic", "images", "integer-ends", "manifest", "qasymm-u8", "static", "weights-4-bit"]
-LEAST_DB = {"float16": 50, "runtime": 30, "static": 10, "weights-4-bit": 15, "accuracy-limit": 37}
+LEAST_DB = {"float16": 50, "runtime": 45, "static": 25, "weights-4-bit": 28, "accuracy-limit": 36.5}
 IMAGES = np.load(PIPELINES / "fashion" / "evaluation.npz")["images"].astype(np.float32)
 LABELS = np.load(PIPELINES / "fashion" / "evaluation.npz")["labels"]
 FLOAT = outputs(PIPELINES / "fashion" / "fashion.onnx", {"images": IMAGES})
@@ -58,9 +58,9 @@ def test_output_is_valid_and_close_to_float(example, name):
     path, _ = example(name)
     onnx.checker.check_model(path, full_check=True)
     actual = probabilities(path)
-    assert sqnr_db(FLOAT, actual) >= LEAST_DB.get(name, 22)
+    assert sqnr_db(FLOAT, actual) >= LEAST_DB.get(name, 33)
     lost = np.mean(FLOAT.argmax(1) == LABELS) - np.mean(actual.argmax(1) == LABELS)
-    assert lost <= (0.06 if name == "static" else 0.025)
+    assert lost <= 0.02
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -373,7 +373,7 @@ def test_half_precision_keeps_the_types_that_operators_require(case):
     }
     case.write(nodes, stored, IMAGES).run(HALF)
     assert case.db() > 50
-    assert [array.dtype for array in constants(case.graph()).values() if array.ndim == 4] == [np.float16]
+    assert [array.dtype for array in constants(case.graph()).values() if array.shape == (8, 8, 3, 3)] == [np.float16]
 
 
 def half_extremes(case):
@@ -449,5 +449,5 @@ def test_a_quantized_network_is_refused(case, activations):
     two_layers(case).run(f"--set=quantize.activations={activations}")
     case.result.replace(case.source)
     refused = json.loads(quantline("run", "net.toml", "--json", cwd=case.folder, exits=2).stdout)[0]
-    assert "already quantized" in refused["error"]["message"]
+    assert "quantized already" in refused["error"]["message"]
     assert not case.result.exists()

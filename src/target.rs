@@ -71,6 +71,9 @@ pub struct Target {
     /// Those of `kernels` that have no unsigned 8-bit form.
     #[serde(default)]
     pub no_unsigned: Vec<String>,
+    /// Layers whose weights keep 8 bits when 4 are asked for.
+    #[serde(default)]
+    pub no_4_bit: Vec<String>,
     /// Integer kernels that can write floats.
     #[serde(default)]
     pub float_output: Vec<String>,
@@ -83,7 +86,7 @@ pub struct Target {
     /// Operators whose weights have one scale for all channels.
     #[serde(default)]
     pub per_tensor_weights: Vec<String>,
-    /// Schemes whose kernels take one weight scale for all channels.
+    /// Schemes whose kernels take only 8-bit weights, with one scale for all channels.
     #[serde(default)]
     pub per_tensor_schemes: Vec<Scheme>,
     #[serde(default)]

@@ -8,11 +8,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::edges::{self, Dialect, Draft};
 use crate::error::Result;
 use crate::format::tflite::{self, make_node, set_quantization};
+use crate::ir::operators::tflite::is_global_pool;
 use crate::ir::{Attribute, Network, Node, Value, ValueId, Wiring};
 use crate::plan::{Compute, EncodingId, Plan, Quantization};
 use crate::scheme::{Params, Scheme};
 use crate::target::Target;
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 
 struct Lowering<'a> {
     plan: &'a Plan,
@@ -88,6 +89,12 @@ impl Lowering<'_> {
                 let codes = self.new_codes(draft, *output, self.quantization[encoding]);
                 self.codes.insert(std::mem::replace(output, codes), codes);
             }
+        }
+        if is_global_pool(&draft.network, node) {
+            let axes = draft.network.add_constant("spatial_axes", Tensor::vector(vec![1i32, 2]));
+            let mut mean = make_node(&mut draft.network, "MEAN", &[], &[]).with("keep_dims", Attribute::Int(1));
+            (mean.inputs, mean.outputs) = (vec![node.input(0), Some(axes)], node.outputs.clone());
+            *node = mean;
         }
         if scheme.is_16_bit_integer() {
             node.set_attribute("power_of_two_scales", Attribute::Int(0));

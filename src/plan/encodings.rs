@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::place::writes_floats;
 use super::{Compute, Decision, Encoding, EncodingId, Plan, Site};
+use crate::ir::operators::tflite::is_global_pool;
 use crate::ir::{Kind, Node, ValueId};
 use crate::scheme::Scheme;
 use crate::target::Placement;
@@ -71,7 +72,7 @@ impl Ties<'_> {
             plan.reads.insert((node.id, slot), self.encoding(value, scheme));
         }
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape | Kind::Resample | Kind::Lookup);
-        let same_scale = moves || site.target.same_scale.contains(&node.op);
+        let same_scale = moves || site.target.same_scale.contains(&node.op) && !is_global_pool(site.network, node);
         // Padding with a constant brings in a value that the input's range need not hold.
         let brings_values =
             node.kind() == Kind::Mover && node.input_values().filter(|&v| site.network[v].is_f32()).count() > 1;

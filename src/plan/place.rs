@@ -214,8 +214,8 @@ fn table(site: &Site<'_>, node: &Node) -> Option<Linear> {
 fn form(site: &Site<'_>, node: &Node, linear: &Linear, integer_input: bool) -> WeightForm {
     let (target, wish) = (site.target, site.wishes.of(node));
     let pin = node.input(linear.weight_slot).and_then(|weight| site.wishes.pins.get(&weight)).map(|pin| pin.range);
-    let kernel_has_one_scale = target.per_tensor_weights.contains(&node.op)
-        || wish.calibrated().is_some_and(|scheme| target.per_tensor_schemes.contains(&scheme));
+    let is_old_kernel = wish.calibrated().is_some_and(|scheme| target.per_tensor_schemes.contains(&scheme));
+    let kernel_has_one_scale = is_old_kernel || target.per_tensor_weights.contains(&node.op);
     // Weights that the file held as integers find their old codes again on the same grid.
     let in_tflite = node.input(linear.weight_slot).filter(|_| site.network.format == Format::Tflite);
     let stored = in_tflite.and_then(|weight| tflite::quantization(&site.network[weight]));
@@ -229,7 +229,7 @@ fn form(site: &Site<'_>, node: &Node, linear: &Linear, integer_input: bool) -> W
         granularity => granularity,
     };
     WeightForm {
-        bits: wish.bits,
+        bits: if target.no_4_bit.contains(&node.op) || is_old_kernel { 8 } else { wish.bits },
         granularity,
         block_size: wish.block_size,
         zero_points: granularity == Granularity::Block && target.block_zero_points,

@@ -50,7 +50,8 @@ fn integer_versions(op: &str) -> (i32, i32) {
         | "SPACE_TO_DEPTH" | "SPLIT_V" | "SQRT" | "SQUARED_DIFFERENCE" | "STRIDED_SLICE" | "SUM" => (2, 2),
         "LEAKY_RELU" | "QUANTIZE" => (1, 2),
         "GATHER_ND" => (1, 3),
-        "BROADCAST_TO" | "REVERSE_V2" | "TILE" => (3, 3),
+        "BROADCAST_TO" | "REVERSE_V2" => (3, 3),
+        "TILE" => (3, 1),
         _ => (1, 1),
     }
 }
@@ -61,7 +62,7 @@ fn weighted(network: &Network, node: &Node) -> Option<i32> {
     let per_channel = quantization(weights).is_some_and(|quantization| quantization.scales.len() > 1);
     let is_set = |option| node.int(option).unwrap_or(0) != 0;
     Some(match (node.op.as_str(), types) {
-        ("CONV_2D" | "DEPTHWISE_CONV_2D", (_, I4)) => 7,
+        ("CONV_2D", (_, I4)) => 7,
         ("CONV_2D", (F32, I8)) if per_channel => 5,
         ("CONV_2D", (I16, _)) => 4,
         ("CONV_2D" | "DEPTHWISE_CONV_2D", (I8, _)) => 3,

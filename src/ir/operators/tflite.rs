@@ -1,7 +1,7 @@
 //! TFLite's rows of the operator table, and the views that read its options.
 
 use super::{DataSlots, Function, Kind, Operator};
-use crate::ir::{Linear, Network, Node, Padding, Window};
+use crate::ir::{Dim, Linear, Network, Node, Padding, ValueId, Window};
 use crate::scheme::Range;
 use crate::tensor::ChannelAxis;
 
@@ -190,4 +190,14 @@ pub fn window(node: &Node, kernel: &[usize]) -> Option<Window> {
 pub fn height_and_width(node: &Node, option: &str) -> Option<Vec<usize>> {
     let size = |axis| usize::try_from(node.int(&format!("{option}_{axis}")).unwrap_or(1)).ok().filter(|&size| size > 0);
     ["h", "w"].into_iter().map(size).collect()
+}
+
+/// Whether a node averages whole feature maps. It can be written as MEAN, whose output has a scale of its own.
+pub fn is_global_pool(network: &Network, node: &Node) -> bool {
+    let area = |value: Option<ValueId>| -> Option<Vec<usize>> {
+        network[value?].shape.as_ref()?.get(1..3)?.iter().map(Dim::fixed).collect()
+    };
+    node.op == "AVERAGE_POOL_2D"
+        && area(node.output(0)) == Some(vec![1, 1])
+        && area(node.input(0)).is_some_and(|area| Some(area) == height_and_width(node, "filter"))
 }

@@ -113,6 +113,7 @@ fn syntax_error(text: &Text, cause: &toml::de::Error) -> Error {
     let before = &text.content[..text.content.floor_char_boundary(span.start)];
     let line = text.content[before.rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or_default().trim();
     let code = line.split('#').next().unwrap_or(line).trim();
+    let mut message = cause.message();
     let help = match code.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
         _ if cause.message().contains("duplicate") => "write each key and each [table] once".into(),
         _ if code.contains('"') && code.contains('\\') => BACKSLASH_HELP.into(),
@@ -121,9 +122,12 @@ fn syntax_error(text: &Text, cause: &toml::de::Error) -> Error {
             "the line has a no-break or other special space: use plain spaces".into()
         }
         Some((key, value)) if value.eq_ignore_ascii_case("true") || value.eq_ignore_ascii_case("false") => {
+            message = "`true` and `false` are in lower case";
             format!("write `{key} = {}`", value.to_lowercase())
         }
         Some((key, value)) if value.starts_with(|first: char| first.is_alphabetic() || "/*".contains(first)) => {
+            // The parser takes `fast` for a misspelt `false`, and says so.
+            message = "a value without quotes must be a number, `true` or `false`";
             format!("text goes in quotes: `{key} = '{value}'`")
         }
         Some((_, value)) if !value.contains(['"', '\'']) && value.contains(|found: char| found.is_ascii_digit()) => {
@@ -131,5 +135,5 @@ fn syntax_error(text: &Text, cause: &toml::de::Error) -> Error {
         }
         _ => "a line is a `[table]` or a `key = value`, with text in quotes; `#` starts a comment".into(),
     };
-    text.point(Error::new(format!("invalid TOML: {}", cause.message())).with_help(help), span, "here")
+    text.point(Error::new(format!("invalid TOML: {message}")).with_help(help), span, "here")
 }

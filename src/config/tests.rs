@@ -188,7 +188,7 @@ fn damaged_text_causes_no_panic_and_every_error_can_be_shown() {
 
 #[test]
 fn a_starter_loads_and_fits_the_inputs() {
-    let cases: [(Format, DType, &[&str], &[usize], &str); _] = [
+    let cases: [(_, _, &[_], &[_], _); _] = [
         (Format::Onnx, DType::F32, &["x"], &[1, 3, 224, 224], "crop = 224"),
         (Format::Onnx, DType::U8, &["x\n[y]"], &[1, 1, 28, 32], "resize = [28, 32]"),
         (Format::Tflite, DType::F32, &["x"], &[1, 96, 96, 3], "int8.tflite"),

@@ -2,10 +2,11 @@
 
 use std::io::Cursor;
 
-use fast_image_resize::images::{Image, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::{U8, U8x3, U8x4};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Limits};
+use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Limits, Pixel};
 
 use super::source::Interpolation;
 use crate::error::{Error, Result, bail};
@@ -122,19 +123,23 @@ fn resize(image: DynamicImage, [height, width]: [u32; 2], filter: Interpolation)
         Interpolation::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
         Interpolation::Box => ResizeAlg::Convolution(FilterType::Box),
     };
-    let pixel = match image.color().channel_count() {
-        1 => PixelType::U8,
-        4 => PixelType::U8x4,
-        _ => PixelType::U8x3,
-    };
-    let from = ImageRef::new(image.width(), image.height(), image.as_bytes(), pixel).map_err(Error::new)?;
-    let mut to = Image::new(width, height, pixel);
     let options = ResizeOptions::new().resize_alg(algorithm).use_alpha(false);
-    Resizer::new().resize(&from, &mut to, &options).map_err(Error::new)?;
-    let resized = match pixel {
-        PixelType::U8 => ImageBuffer::from_raw(width, height, to.into_vec()).map(DynamicImage::ImageLuma8),
-        PixelType::U8x4 => ImageBuffer::from_raw(width, height, to.into_vec()).map(DynamicImage::ImageRgba8),
-        _ => ImageBuffer::from_raw(width, height, to.into_vec()).map(DynamicImage::ImageRgb8),
-    };
-    Ok(resized.expect("the buffer was made for this size"))
+    Ok(match image.color().channel_count() {
+        1 => resize_as::<U8, _>(&image.into_luma8(), [height, width], &options)?.into(),
+        4 => resize_as::<U8x4, _>(&image.into_rgba8(), [height, width], &options)?.into(),
+        _ => resize_as::<U8x3, _>(&image.into_rgb8(), [height, width], &options)?.into(),
+    })
+}
+
+/// Naming the pixel type keeps the resizer's code for all other types out of the build.
+fn resize_as<T: PixelTrait, P: Pixel<Subpixel = u8>>(
+    image: &ImageBuffer<P, Vec<u8>>,
+    [height, width]: [u32; 2],
+    options: &ResizeOptions,
+) -> Result<ImageBuffer<P, Vec<u8>>> {
+    let mut resized = ImageBuffer::<P, _>::new(width, height);
+    let from = TypedImageRef::<T>::from_buffer(image.width(), image.height(), image).map_err(Error::new)?;
+    let mut to = TypedImage::<T>::from_buffer(width, height, &mut resized).map_err(Error::new)?;
+    Resizer::new().resize_typed(&from, &mut to, options).map_err(Error::new)?;
+    Ok(resized)
 }

@@ -90,10 +90,10 @@ fn comma_separated(path: &Path, text: &str) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// A whole number from 0 up, also as a spreadsheet writes it: `3` or `3.0`.
+/// A whole number from 0 up, also as a spreadsheet or NumPy writes it: `3`, `3.0` or `3.0e+00`.
 pub fn whole_number(cell: &str) -> Option<i64> {
-    let digits = cell.strip_suffix(".0").unwrap_or(cell);
-    digits.parse().ok().filter(|&number| number >= 0)
+    let number: f64 = cell.parse().ok()?;
+    ((0.0..1e15).contains(&number) && number.fract() == 0.0).then_some(number as i64)
 }
 
 /// The start of a user's text, quoted for a message.

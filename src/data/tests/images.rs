@@ -155,7 +155,7 @@ fn every_way_to_save_labels_gives_the_same_labels() {
         "file,label\n1.png,7\né 2.PNG,3\nabsent.png,5\n",
         "\u{feff}\"É 2.png\" ; 3\r\n\r\n 1.png;7.0",
         "Validation\nindex,Label,File\n0,7,./val/cat/1.png\n1,3,dog\\é 2.PNG\n",
-        "picture,category\n1,7\né 2,3\n",
+        "picture,category\n1,7.000e+00\né 2,3\n",
         "7\t1.png\n3\té 2.PNG\n",
         "cat/1.png 7\ndog/é 2.PNG 3\n",
     ];

@@ -60,7 +60,9 @@ def transposed(shape, kernel, padding, *bias):
 
 
 def pool(op, shape, padding):
-    return single(op, shape, table=options("Pool2D", padding=padding, strideH=2, strideW=2, filterHeight=3, filterWidth=2))
+    return single(
+        op, shape, table=options("Pool2D", padding=padding, strideH=2, strideW=2, filterHeight=3, filterWidth=2)
+    )
 
 
 def resize(op, kind, **fields):
@@ -173,8 +175,8 @@ def body(g, build):
 
 
 def branches(g, x):
-    total = g.op("SUM", [x, ints([1, 2, 3])], [1], options("Reducer"))
-    condition = g.op("GREATER", [total, np.zeros(1, np.float32)], [1], dtype=bool)
+    peak = g.op("REDUCE_MAX", [x, ints([1, 2, 3])], [1], options("Reducer"))
+    condition = g.op("GREATER", [peak, np.array([2.9], np.float32)], [1], dtype=bool)
     table = options("If", thenSubgraphIndex=body(g, mixed), elseSubgraphIndex=body(g, single("TANH")))
     return g.op("IF", [condition, x], IMAGE, table)
 
@@ -186,7 +188,9 @@ def loop(g, x):
     count, state = step.input("step", [1], np.int32), step.input("carried", IMAGE)
     step.returns(step.op("ADD", [count, ints([1])], [1], options("Add"), np.int32), mixed(step, state))
     outputs = [g.tensor([1], np.int32), g.tensor(IMAGE)]
-    g.operator("WHILE", [ints([0]), x], outputs, options("While", condSubgraphIndex=test.index, bodySubgraphIndex=step.index))
+    g.operator(
+        "WHILE", [ints([0]), x], outputs, options("While", condSubgraphIndex=test.index, bodySubgraphIndex=step.index)
+    )
     return outputs[1]
 
 
@@ -236,7 +240,8 @@ CASES = {
     "softmax": single("SOFTMAX", table=options("Softmax", beta=1.0)),
     "l2_normalization": single("L2_NORMALIZATION", table=options("L2Norm")),
     "local_response": single(
-        "LOCAL_RESPONSE_NORMALIZATION", table=options("LocalResponseNormalization", radius=1, bias=1, alpha=0.3, beta=0.75)
+        "LOCAL_RESPONSE_NORMALIZATION",
+        table=options("LocalResponseNormalization", radius=1, bias=1, alpha=0.3, beta=0.75),
     ),
     "cumsum": single("CUMSUM", IMAGE, ints(2), table=options("Cumsum", exclusive=True)),
     "conv_same": convolution([1, 3, 4, 5], (5, 3, 3, 4), strideH=2, strideW=2, fusedActivationFunction=RELU6),
@@ -251,6 +256,11 @@ CASES = {
     "constant_matmul": single("BATCH_MATMUL", [1, 6, 8, 3], floats(4, 3), table=options("BatchMatMul")),
     "max_pool": pool("MAX_POOL_2D", [1, 3, 4, 4], SAME),
     "average_pool": pool("AVERAGE_POOL_2D", [1, 3, 4, 4], SAME),
+    "global_pool": single(
+        "AVERAGE_POOL_2D",
+        [1, 1, 1, 4],
+        table=options("Pool2D", padding=VALID, strideH=1, strideW=1, filterHeight=6, filterWidth=8),
+    ),
     "l2_pool": pool("L2_POOL_2D", [1, 2, 4, 4], VALID),
     "bilinear": resize("RESIZE_BILINEAR", "ResizeBilinear"),
     "bilinear_corners": resize("RESIZE_BILINEAR", "ResizeBilinear", alignCorners=True),

@@ -186,6 +186,13 @@ impl Sink for Chain<'_> {
         &mut self.buffer
     }
 
+    fn companion(&self) -> Option<&[f32]> {
+        self.links.iter().find_map(|link| match &link.action {
+            Action::Binary { other: Operand::Alike(data), .. } => Some(&**data),
+            _ => None,
+        })
+    }
+
     fn finished(&mut self, count: usize) {
         while self.done + self.block <= count {
             self.run_block(self.block);

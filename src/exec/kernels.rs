@@ -19,6 +19,8 @@ use fearless_simd::{Level, f32x16, prelude::*};
 /// The floats in a vector.
 pub const LANES: usize = 16;
 
+const LINE_BYTES: usize = 64;
+
 static AVX2_AT_MOST: AtomicBool = AtomicBool::new(false);
 
 /// Keeps the whole process off AVX-512, to check and time the AVX2 kernels on a CPU that has both.
@@ -63,6 +65,10 @@ pub trait Sink {
     fn data(&mut self) -> &mut [f32];
     /// Says that the first `count` elements are final. The kernel does not touch them again.
     fn finished(&mut self, count: usize);
+    /// Data of the result's size that will be read along with each finished part.
+    fn companion(&self) -> Option<&[f32]> {
+        None
+    }
 }
 
 #[inline(always)]
@@ -79,8 +85,18 @@ fn store<S: Simd>(vector: f32x16<S>, data: &mut [f32], at: usize) {
 #[inline(always)]
 fn load_part<S: Simd>(simd: S, part: &[f32], filler: f32) -> f32x16<S> {
     let mut lanes = [filler; LANES];
-    lanes[..part.len()].copy_from_slice(part);
+    // Most parts are empty, and this spares them a call.
+    if !part.is_empty() {
+        lanes[..part.len()].copy_from_slice(part);
+    }
     f32x16::load_array(simd, lanes)
+}
+
+#[inline(always)]
+fn store_part(lanes: &[f32; LANES], part: &mut [f32]) {
+    if !part.is_empty() {
+        part.copy_from_slice(&lanes[..part.len()]);
+    }
 }
 
 /// # Safety
@@ -112,4 +128,41 @@ fn evenly(count: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops::
     let pieces = count.div_ceil(most);
     let (size, longer) = (count / pieces.max(1), count % pieces.max(1));
     (0..pieces).map(move |piece| piece * size + piece.min(longer)..(piece + 1) * size + (piece + 1).min(longer))
+}
+
+/// Starts to load a line into the second cache, where the instruction for it is stable.
+#[inline(always)]
+fn prefetch(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch accepts any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::without_provenance(_address));
+    }
+}
+
+/// Memory that is about to be needed. It is only ever prefetched, so any addresses will do.
+#[derive(Clone, Copy, Default)]
+pub struct Ahead {
+    start: usize,
+    bytes: usize,
+}
+
+impl Ahead {
+    /// `count` floats from position `at` on, which may pass the slice's end.
+    pub fn of(data: &[f32], at: usize, count: usize) -> Self {
+        Self { start: data.as_ptr().wrapping_add(at).addr(), bytes: count * size_of::<f32>() }
+    }
+
+    /// One of `parts` equal parts.
+    fn part(self, index: usize, parts: usize) -> Self {
+        let bytes = self.bytes.div_ceil(parts);
+        Self { start: self.start + index * bytes, bytes }
+    }
+
+    /// Fetches the first `bytes`, and moves past them.
+    #[inline(always)]
+    fn fetch(&mut self, bytes: usize) {
+        (self.start..self.start + bytes).step_by(LINE_BYTES).for_each(prefetch);
+        self.start += bytes;
+    }
 }

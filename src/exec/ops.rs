@@ -54,7 +54,12 @@ impl Op {
 fn unary(network: &Network, node: &Node) -> Option<Unary> {
     let float = |name, default| node.float(name).unwrap_or(default);
     Some(match node.op.as_str() {
-        "Relu" | "Clip" => network.clamp_bounds(node).map(|bounds| Unary::Clamp(bounds.min, bounds.max))?,
+        "Relu" | "Clip" => {
+            // Where the bounds cross, the upper one wins. One that is NaN limits nothing.
+            let bounds = network.clamp_bounds(node)?;
+            let high = bounds.max.min(f32::INFINITY);
+            Unary::Clamp(bounds.min.max(f32::NEG_INFINITY).min(high), high)
+        }
         "LeakyRelu" => Unary::LeakyRelu(float("alpha", 0.01)),
         "Elu" => Unary::Elu { alpha: float("alpha", 1.0), gamma: 1.0 },
         "Selu" => Unary::Elu { alpha: float("alpha", 1.673_263_2), gamma: float("gamma", 1.050_701) },

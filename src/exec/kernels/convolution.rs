@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use itertools::iproduct;
 
-use super::Sink;
+use super::copy::Walk;
 use super::gemm::{Packed, Rows, Start};
 use super::geometry::Geometry;
+use super::{Ahead, Sink};
 use crate::exec::buffer::Buffer;
 
 /// `groups` has a matrix per group, with a row per kernel position and input channel.
@@ -42,10 +43,13 @@ pub fn convolve(geometry: &Geometry, input: &[f32], groups: &[Packed], bias: &[f
             columns.start = taken.end;
             starts.extend(taken.map(|x| line + x * wide.stride * channels));
         }
+        let count = block.len() * bias.len();
+        let operand = sink.companion().map(|data| Ahead::of(data, block.start * bias.len(), count));
+        let mut next = [Ahead::of(sink.data(), block.end * bias.len(), count), operand.unwrap_or_default()];
         for (group, matrix) in groups.iter().enumerate() {
             let left = Rows { data: &input[group * inputs..], starts: &starts, runs: &runs };
             let out = &mut sink.data()[block.start * bias.len() + group * outputs..];
-            matrix.multiply(left, Start::Bias(&bias[group * outputs..]), out, bias.len());
+            matrix.multiply(left, Start::Bias(&bias[group * outputs..]), out, bias.len(), std::mem::take(&mut next));
         }
         sink.finished(block.end * bias.len());
     }
@@ -72,33 +76,28 @@ fn pad(geometry: &Geometry, input: &[f32]) -> Buffer {
     padded
 }
 
-/// A transposed convolution. `geometry` is that of the convolution that it undoes, so its `output`
-/// sizes are those of `input`. `groups` has a matrix per group and kernel position, the latter changing faster.
+/// A transposed convolution. `geometry` is that of the convolution that it undoes, so its `output` sizes are
+/// those of `input`. `groups` has a matrix per group, with a column per kernel position and output channel.
 pub fn spread(geometry: &Geometry, input: &[f32], groups: &[Packed], bias: &[f32], sink: &mut dyn Sink) {
     let Geometry { batch, channels, axes: [deep, high, wide] } = *geometry;
     let out = sink.data();
-    out.chunks_mut(bias.len()).for_each(|pixel| pixel.copy_from_slice(bias));
-    let (group_count, outputs) = (groups.len() / geometry.taps(), groups[0].width());
-    let inputs = channels / group_count;
-    let run = 0..inputs;
-    let starts: Vec<_> = (0..wide.output).map(|x| x * channels).collect();
-    // For each horizontal kernel position, the input columns that land inside the result.
-    let landing = |tap: usize| {
-        let below = |edge: usize| edge.saturating_sub(tap * wide.dilation).div_ceil(wide.stride).min(wide.output);
-        below(wide.before)..below(wide.before + wide.input)
-    };
-    for (line, (image, z, y)) in iproduct!(0..batch, 0..deep.output, 0..high.output).enumerate() {
-        for (tap_z, tap_y, tap_x, group) in iproduct!(deep.taps(z), high.taps(y), 0..wide.kernel, 0..group_count) {
-            let columns = landing(tap_x);
-            let matrix = &groups[((group * deep.kernel + tap_z) * high.kernel + tap_y) * wide.kernel + tap_x];
-            let data = &input[line * wide.output * channels + group * inputs..];
-            let out_line = (image * deep.input + deep.source(z, tap_z)) * high.input + high.source(y, tap_y);
-            for block in matrix.blocks(columns.len()) {
-                let block = columns.start + block.start..columns.start + block.end;
-                let pixel = out_line * wide.input + wide.source(block.start, tap_x);
-                let left = Rows { data, starts: &starts[block], runs: std::slice::from_ref(&run) };
-                let out = &mut out[pixel * bias.len() + group * outputs..];
-                matrix.multiply(left, Start::Output, out, wide.stride * bias.len());
+    Walk::new(0, &[out.len() / bias.len(), bias.len()], &[0, 1]).copy(bias, 0, out);
+    let (inputs, outputs, width) = (channels / groups.len(), bias.len() / groups.len(), groups[0].width());
+    let (run, line_taps) = (0..inputs, Vec::from_iter((0..wide.output).map(|x| wide.taps(x))));
+    let lines = iproduct!(0..batch, 0..deep.output, 0..high.output);
+    let lines: Vec<_> = lines.map(|(image, z, y)| geometry.lines_under(image, z, y).collect::<Vec<_>>()).collect();
+    for (block, (group, matrix)) in iproduct!(groups[0].blocks(geometry.output_pixels()), groups.iter().enumerate()) {
+        let starts: Vec<_> = block.clone().map(|pixel| pixel * channels + group * inputs).collect();
+        let mut products = Buffer::scratch(block.len() * width);
+        let left = Rows { data: input, starts: &starts, runs: std::slice::from_ref(&run) };
+        matrix.multiply(left, Start::Zero, &mut products, width, Default::default());
+        for (pixel, products) in block.zip(products.chunks(width)) {
+            let x = pixel % wide.output;
+            for &(line, first_tap) in &lines[pixel / wide.output] {
+                for tap in line_taps[x].clone() {
+                    let sums = &mut out[(line + wide.source(x, tap)) * bias.len() + group * outputs..][..outputs];
+                    sums.iter_mut().zip(&products[(first_tap + tap) * outputs..]).for_each(|(sum, term)| *sum += term);
+                }
             }
         }
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 
-use super::{LANES, evenly, has_wide_registers, read, with_simd, write};
+use super::{Ahead, LANES, LINE_BYTES, covering, evenly, has_wide_registers, prefetch, read, with_simd, write};
 use crate::exec::buffer::Buffer;
 
 /// The rows of the right side that are multiplied in one go, so that they stay in cache.
@@ -96,7 +96,8 @@ impl Packed {
     }
 
     /// Writes `left` times this matrix to rows of `out` that are `stride` apart.
-    pub fn multiply(&self, left: Rows<'_>, mut start: Start<'_>, out: &mut [f32], stride: usize) {
+    /// Meanwhile it fetches what the caller needs `next`.
+    pub fn multiply(&self, left: Rows<'_>, mut start: Start<'_>, out: &mut [f32], stride: usize, next: Streams) {
         let padded = self.width.next_multiple_of(LANES);
         let mut pending = left.runs.iter().cloned();
         let (mut run, mut runs) = (0..0, Vec::new());
@@ -112,13 +113,17 @@ impl Packed {
                 runs.push(run.start..run.start + taken);
                 (run.start, missing) = (run.start + taken, missing - taken);
             }
-            let next = panels.as_ptr().wrapping_add(height * TILE_PANELS * LANES);
-            let ahead = next..next.wrapping_add(panels.len());
-            Product { left: Rows { runs: &runs, ..left }, panels, width: self.width, start, ahead }.run(out, stride);
+            let ahead = Ahead::of(panels, height * 2 * TILE_PANELS * LANES, panels.len());
+            let next = next.map(|stream| stream.part(slab, self.depth.div_ceil(SLAB)));
+            Product { left: Rows { runs: &runs, ..left }, panels, width: self.width, start, ahead, next }
+                .run(out, stride);
             start = Start::Output;
         }
     }
 }
+
+/// The output's next block, and an operand that will be combined with this one.
+pub type Streams = [Ahead; 2];
 
 /// A product with one slab.
 pub struct Product<'a> {
@@ -127,8 +132,10 @@ pub struct Product<'a> {
     pub panels: &'a [f32],
     pub width: usize,
     pub start: Start<'a>,
-    /// Memory to fetch into cache meanwhile. It is never read, so any addresses will do.
-    pub ahead: Range<*const f32>,
+    /// Weights to fetch, little by little in the innermost loop.
+    pub ahead: Ahead,
+    /// Activations to fetch between tiles.
+    pub next: Streams,
 }
 
 impl Product<'_> {
@@ -145,7 +152,7 @@ struct Tile<'a> {
     /// The first sums, and the distance between their rows.
     from: (*const f32, usize),
     to: (*mut f32, usize),
-    ahead: *const u8,
+    ahead: usize,
     ahead_step: usize,
 }
 
@@ -167,28 +174,33 @@ fn run_product<S: Simd>(simd: S, product: &Product<'_>, out: &mut [f32], stride:
         panel_stride: depth * LANES,
         from: (std::ptr::null(), 0),
         to: (std::ptr::null_mut(), 0),
-        ahead: product.ahead.start.cast(),
-        ahead_step: (product.ahead.end.addr() - product.ahead.start.addr()).div_ceil(fetches).min(64),
+        ahead: product.ahead.start,
+        ahead_step: product.ahead.bytes.div_ceil(fetches).min(LINE_BYTES),
     };
     let mut first = [0.0; WIDEST];
     // Stands in for the output where its last panel is not full.
     let mut edge = None;
-    for strip in evenly(panel_count, if has_wide_registers(simd) { TILE_PANELS } else { 1 }) {
+    let strips = evenly(panel_count, if has_wide_registers(simd) { TILE_PANELS } else { 1 });
+    let mut next = product.next.map(|stream| (stream, stream.bytes.div_ceil(strips.len() * bands.len())));
+    for strip in strips {
         let columns = strip.start * LANES..width.min(strip.end * LANES);
         let ragged = !columns.len().is_multiple_of(LANES);
         if let Start::Bias(bias) = start {
-            first[..columns.len()].copy_from_slice(&bias[columns.clone()]);
+            copy_short(&bias[columns.clone()], &mut first);
         }
         tile.panels = panels[columns.start * depth..].as_ptr();
         for band in bands.clone() {
             let out = &mut out[band.start * stride + columns.start..];
+            for (stream, share) in &mut next {
+                stream.fetch(*share);
+            }
             tile.left.starts = &left.starts[band.clone()];
             tile.to = (out.as_mut_ptr(), stride);
             if ragged {
                 let edge = edge.get_or_insert([[0.0; WIDEST]; TILE_ROWS]);
                 if let Start::Output = start {
                     for (row, sums) in edge[..band.len()].iter_mut().enumerate() {
-                        sums[..columns.len()].copy_from_slice(&out[row * stride..][..columns.len()]);
+                        copy_short(&out[row * stride..][..columns.len()], sums);
                     }
                 }
                 tile.to = (edge.as_mut_ptr().cast(), WIDEST);
@@ -206,10 +218,22 @@ fn run_product<S: Simd>(simd: S, product: &Product<'_>, out: &mut [f32], stride:
             }
             if ragged && let Some(edge) = &edge {
                 for (row, sums) in edge[..band.len()].iter().enumerate() {
-                    out[row * stride..][..columns.len()].copy_from_slice(&sums[..columns.len()]);
+                    copy_short(&sums[..columns.len()], &mut out[row * stride..]);
                 }
             }
         }
+    }
+}
+
+/// Copies to the front of `to`. For a tile's row, the call to `memcpy` would cost more than the copying.
+#[inline(always)]
+fn copy_short(from: &[f32], to: &mut [f32]) {
+    const PIECE: usize = 8;
+    if from.len() < PIECE {
+        return to[..from.len()].copy_from_slice(from);
+    }
+    for at in covering(from.len(), PIECE) {
+        to[at..at + PIECE].copy_from_slice(&from[at..at + PIECE]);
     }
 }
 
@@ -256,7 +280,7 @@ unsafe fn run_tile<S: Simd, const ROWS: usize, const PANELS: usize>(simd: S, til
             while at + 4 <= run.end {
                 for _ in 0..PANELS {
                     prefetch(ahead);
-                    ahead = ahead.wrapping_add(tile.ahead_step);
+                    ahead += tile.ahead_step;
                 }
                 add_terms(simd, &mut sums, &rows, at, weights, tile.panel_stride);
                 add_terms(simd, &mut sums, &rows, at + 1, weights.add(LANES), tile.panel_stride);
@@ -302,15 +326,5 @@ unsafe fn add_terms<S: Simd, const ROWS: usize, const PANELS: usize>(
         for panel in 0..PANELS {
             sums[row][panel] = left.mul_add(right[panel], sums[row][panel]);
         }
-    }
-}
-
-/// Starts to load a line into the second cache, where the instruction for it is stable.
-#[inline(always)]
-fn prefetch(_address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch accepts any address.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
     }
 }

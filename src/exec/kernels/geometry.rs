@@ -51,8 +51,13 @@ impl Geometry {
         Self { batch, channels, axes }
     }
 
-    pub fn taps(&self) -> usize {
-        self.axes.iter().map(|axis| axis.kernel).product()
+    /// The input lines under the windows of one output line: the first pixel of each, and its first kernel position.
+    pub fn lines_under(&self, image: usize, z: usize, y: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let [deep, high, wide] = self.axes;
+        itertools::iproduct!(deep.taps(z), high.taps(y)).map(move |(tap_z, tap_y)| {
+            let line = (image * deep.input + deep.source(z, tap_z)) * high.input + high.source(y, tap_y);
+            (line * wide.input, (tap_z * high.kernel + tap_y) * wide.kernel)
+        })
     }
 
     pub fn output_pixels(&self) -> usize {

@@ -6,12 +6,13 @@ use fearless_simd::{f32x16, prelude::*};
 use fearless_simd_macros::simd;
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::{LANES, load_part, with_simd};
+use super::{LANES, load_part, store_part, with_simd};
 use crate::scheme::Params;
 
 /// A function of one float.
 #[derive(Debug, Clone, Copy)]
 pub enum Unary {
+    /// The bounds are in order. NaN stays NaN.
     Clamp(f32, f32),
     LeakyRelu(f32),
     Elu {
@@ -67,16 +68,15 @@ pub enum Other<'a> {
 macro_rules! update {
     ($simd:ident, $data:expr, $x:ident => $result:expr) => {{
         let (whole, rest) = $data.as_chunks_mut::<LANES>();
-        let mut last = [[0.0; LANES]];
         let partial = usize::from(!rest.is_empty());
-        last[0][..rest.len()].copy_from_slice(rest);
+        let mut last = [$crate::exec::kernels::load_part($simd, rest, 0.0).to_array()];
         for vectors in [whole, &mut last[..partial]] {
             for lanes in vectors {
                 let $x = f32x16::load_array_ref($simd, lanes);
                 $result.store_array(lanes);
             }
         }
-        rest.copy_from_slice(&last[0][..rest.len()]);
+        $crate::exec::kernels::store_part(&last[0], rest);
     }};
 }
 pub(super) use update;
@@ -91,14 +91,14 @@ impl Unary {
 fn apply_unary<S: Simd>(simd: S, function: Unary, data: &mut [f32]) {
     let one = f32x16::splat(simd, 1.0);
     match function {
-        Unary::Clamp(low, high) => update!(simd, data, x => clamp(x, low, high)),
+        Unary::Clamp(low, high) => update!(simd, data, x => x.clamp(low, high)),
         Unary::LeakyRelu(slope) => update!(simd, data, x => x.simd_lt(0.0).select(x * slope, x)),
         Unary::Elu { alpha, gamma } => {
             update!(simd, data, x => x.simd_lt(0.0).select((exp(x) - one) * alpha, x) * gamma);
         }
         Unary::Sigmoid => update!(simd, data, x => one / (one + exp(-x))),
-        Unary::HardSigmoid { alpha, beta } => update!(simd, data, x => clamp(x.mul_add(alpha, beta), 0.0, 1.0)),
-        Unary::HardSwish => update!(simd, data, x => x * clamp(x.mul_add(1.0 / 6.0, 0.5), 0.0, 1.0)),
+        Unary::HardSigmoid { alpha, beta } => update!(simd, data, x => x.mul_add(alpha, beta).clamp(0.0, 1.0)),
+        Unary::HardSwish => update!(simd, data, x => x * x.mul_add(1.0 / 6.0, 0.5).clamp(0.0, 1.0)),
         Unary::Tanh => update!(simd, data, x => tanh(x)),
         Unary::Erf => update!(simd, data, x => erf(x)),
         Unary::Gelu => update!(simd, data, x => x * erf(x * FRAC_1_SQRT_2).mul_add(0.5, 0.5)),
@@ -117,7 +117,7 @@ fn apply_unary<S: Simd>(simd: S, function: Unary, data: &mut [f32]) {
             let (lowest, highest) = scheme.codes();
             let (low, high) = ((lowest - offset) as f32, (highest - offset) as f32);
             // Adding zero turns the -0 of a small negative value into the 0 of its code.
-            update!(simd, data, x => (clamp((x / scale).round_ties_even(), low, high) + 0.0) * scale);
+            update!(simd, data, x => ((x / scale).round_ties_even().clamp(low, high) + 0.0) * scale);
         }
         Unary::Half => {
             for part in data.chunks_mut(256) {
@@ -188,14 +188,7 @@ fn apply_binary<S: Simd>(simd: S, function: Binary, data: &mut [f32], other: Oth
             }
         }
     }
-    rest.copy_from_slice(&last[0][..rest.len()]);
-}
-
-/// Keeps NaN, the same way on every CPU.
-#[inline(always)]
-fn clamp<S: Simd>(x: f32x16<S>, low: f32, high: f32) -> f32x16<S> {
-    let raised = x.simd_lt(low).select(f32x16::splat(x.simd, low), x);
-    raised.simd_gt(high).select(f32x16::splat(x.simd, high), raised)
+    store_part(&last[0], rest);
 }
 
 /// Horner's scheme, from the highest power down.
@@ -203,19 +196,25 @@ macro_rules! polynomial {
     ($x:expr; $highest:expr $(, $lower:expr)*) => { f32x16::splat($x.simd, $highest)$(.mul_add($x, $lower))* };
 }
 
-/// Within two units in the last place. Results too small for a normal float are zero, since others are slow.
+/// Within a few units in the last place. Results too small for a normal float are zero, since others are slow.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // Adding this leaves a whole number, plus the exponent's bias less one, in the lowest bits.
     const SHIFT: f32 = 12_582_912.0 + 126.0;
     const LOWEST: f32 = -86.5;
-    let bounded = clamp(x, LOWEST, 89.0);
+    let bounded = x.clamp(LOWEST, 89.0);
     let shifted = bounded.mul_add(LOG2_E, SHIFT);
     let twos = shifted - SHIFT;
     // The logarithm of two, in two parts, of which the first multiplies exactly.
     let rest = twos.mul_add(2.121_944_4e-4, twos.mul_add(-355.0 / 512.0, bounded));
     // Twice Taylor's series makes up for the halved power, which lets the largest results be reached.
-    let series = polynomial!(rest; 1.0 / 2520.0, 1.0 / 360.0, 1.0 / 60.0, 1.0 / 12.0, 1.0 / 3.0, 1.0, 2.0, 2.0);
+    // Its even and odd terms are summed apart, since one long chain of steps would leave the core waiting.
+    let square = rest * rest;
+    let (even, odd) = (
+        polynomial!(square; 1.0 / 360.0, 1.0 / 12.0, 1.0, 2.0),
+        polynomial!(square; 1.0 / 2520.0, 1.0 / 60.0, 1.0 / 3.0, 2.0),
+    );
+    let series = odd.mul_add(rest, even);
     x.simd_lt(LOWEST).select(f32x16::splat(x.simd, 0.0), series * f32x16::from_bits(shifted.to_bits() << 23))
 }
 

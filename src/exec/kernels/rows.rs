@@ -89,7 +89,7 @@ pub fn softmax(data: &mut [f32], length: usize) {
 fn softmax_with<S: Simd>(simd: S, data: &mut [f32], length: usize) {
     const LOWEST: f32 = f32::NEG_INFINITY;
     for row in data.chunks_mut(length) {
-        let peak = fold!(simd, row, LOWEST, LOWEST, (peak, x) => x.simd_gt(peak).select(x, peak)).reduce_max();
+        let peak = fold!(simd, row, LOWEST, LOWEST, (peak, x) => peak.max(x)).reduce_max();
         update!(simd, row, x => exp(x - peak));
         let share = 1.0 / sum(simd, row);
         update!(simd, row, x => x * share);

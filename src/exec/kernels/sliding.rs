@@ -5,7 +5,7 @@ use fearless_simd_macros::simd;
 use itertools::{Itertools, iproduct};
 
 use super::geometry::{Axis, Geometry};
-use super::{LANES, Sink, covering, read, with_simd, write};
+use super::{LANES, Sink, covering, has_wide_registers, read, with_simd, write};
 use crate::exec::buffer::Buffer;
 
 /// What a window makes of the elements under it.
@@ -56,20 +56,18 @@ pub fn slide(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn 
         (_, axis) => axis.taps(output).len(),
     };
     let alike: Vec<_> = (0..wide.output).map(|x| (wide.taps(x), counted(2, x))).dedup_with_count().collect();
-    let mut taps = Vec::new();
+    let (mut lines, mut taps) = (Vec::new(), Vec::new());
     let mut done = 0;
     for (image, z, y) in iproduct!(0..batch, 0..deep.output, 0..high.output) {
-        let (taps_z, taps_y, mut x) = (deep.taps(z), high.taps(y), 0);
+        let mut x = 0;
+        lines.clear();
+        lines.extend(geometry.lines_under(image, z, y));
         let counted_lines = counted(0, z) * counted(1, y);
         for &(pixels, (ref taps_x, counted_x)) in &alike {
             taps.clear();
-            for tap_z in taps_z.clone() {
-                for tap_y in taps_y.clone() {
-                    let line = (image * deep.input + deep.source(z, tap_z)) * high.input + high.source(y, tap_y);
-                    let (source, tap) = (line * wide.input, (tap_z * high.kernel + tap_y) * wide.kernel);
-                    let place = |tap_x| ((source + wide.source(x, tap_x)) * channels, (tap + tap_x) * channels);
-                    taps.extend(taps_x.clone().map(place));
-                }
+            for &(source, tap) in &lines {
+                let place = |tap_x| ((source + wide.source(x, tap_x)) * channels, (tap + tap_x) * channels);
+                taps.extend(taps_x.clone().map(place));
             }
             let (step, divisor) = (wide.stride * channels, (counted_lines * counted_x) as f32);
             let stretch = Stretch { input, taps: &taps, pixels, channels, step, weights, first, divisor };
@@ -126,7 +124,9 @@ fn run_stretch<S: Simd, const FOLD: u8>(simd: S, stretch: &Stretch<'_>, out: &mu
     }
     // SAFETY: the assertions above cover every pixel and channel, and the tiles stay within those.
     unsafe {
-        if pixels >= 4 {
+        if pixels >= 4 && has_wide_registers(simd) && channels.is_multiple_of(2 * LANES) {
+            run_tiles::<S, FOLD, 4, 2>(simd, stretch, out);
+        } else if pixels >= 4 {
             run_tiles::<S, FOLD, 4, 1>(simd, stretch, out);
         } else if channels >= 4 * LANES {
             run_tiles::<S, FOLD, 1, 4>(simd, stretch, out);

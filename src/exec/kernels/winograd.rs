@@ -11,7 +11,7 @@ use itertools::iproduct;
 
 use super::gemm::{Product, Rows, Start, Strided};
 use super::geometry::{Axis, Geometry};
-use super::{LANES, Sink, covering, evenly, load, load_part, store, with_simd};
+use super::{Ahead, LANES, Sink, covering, evenly, load, load_part, store, with_simd};
 use crate::exec::buffer::Buffer;
 
 /// The positions in a transformed tile.
@@ -112,14 +112,13 @@ impl Filters {
             transformed
         });
         let right = transformed.as_deref().unwrap_or(block);
-        let share = block.len() / POINTS;
-        let mut next = block.as_ptr().wrapping_add(if self.transformed { share } else { block.len() });
+        let lead = if self.transformed { block.len() / POINTS } else { block.len() };
+        let ahead = Ahead::of(block, lead, block.len());
         let start = if left.runs[0].start == 0 { Start::Zero } else { Start::Output };
         let sides = left.data.chunks(left.data.len() / POINTS).zip(right.chunks(right.len() / POINTS));
-        for ((data, panels), out) in sides.zip(sums.chunks_mut(sums.len() / POINTS)) {
-            let ahead = next..next.wrapping_add(share);
-            next = ahead.end;
-            Product { left: Rows { data, ..left }, panels, width, start, ahead }.run(out, width);
+        for (point, ((data, panels), out)) in sides.zip(sums.chunks_mut(sums.len() / POINTS)).enumerate() {
+            let (left, ahead) = (Rows { data, ..left }, ahead.part(point, POINTS));
+            Product { left, panels, width, start, ahead, next: Default::default() }.run(out, width);
         }
     }
 }

@@ -212,9 +212,14 @@ fn pack(linear: &Linear, stored: &[[u8; 4]]) -> Weights {
         |window: &Window| window.kernel == [3, 3] && window.strides == [1, 1] && window.dilations == [1, 1];
 
     if linear.is_transposed() {
-        let parts = iproduct!(0..groups, rows.chunks(inputs));
-        let parts = parts.map(|(group, tap)| &tap[group * inputs / groups..][..inputs / groups]);
-        Weights::Matrices(parts.map(|rows| Packed::new(Strided { rows, ..whole }, Buffer::lasting)).collect())
+        let (inputs, width) = (inputs / groups, rows.len() / inputs * whole.width);
+        let matrix = |group: usize| {
+            let places = iproduct!(group * inputs..(group + 1) * inputs, rows.chunks(inputs * groups), 0..whole.width);
+            let data: Vec<_> = places.map(|(input, tap, output)| stored[tap[input] + output * column_stride]).collect();
+            let rows = Vec::from_iter((0..data.len()).step_by(width));
+            Packed::new(Strided { data: &data, rows: &rows, width, column_stride: 1 }, Buffer::lasting)
+        };
+        Weights::Matrices((0..groups).map(matrix).collect())
     } else if groups > 1 && inputs == 1 {
         let mut weights = Buffer::lasting(stored.len());
         for (weight, (row, column)) in weights.iter_mut().zip(iproduct!(&rows, 0..whole.width)) {

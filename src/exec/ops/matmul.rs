@@ -41,7 +41,7 @@ pub fn matmul(call: &mut Call<'_>) -> Result<Outcome> {
             for block in packed.blocks(height) {
                 let out = &mut sink.data()[(index * height + block.start) * width..];
                 let left = Rows { data, starts: &starts[block.clone()], runs: std::slice::from_ref(&run) };
-                packed.multiply(left, Start::Zero, out, width);
+                packed.multiply(left, Start::Zero, out, width, Default::default());
                 sink.finished((index * height + block.end) * width);
             }
         }

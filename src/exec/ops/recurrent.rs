@@ -39,7 +39,7 @@ impl<'a> Gates<'a> {
         let mut out = vec![0.0; starts.len() * width];
         let run = 0..self.depth;
         let left = Rows { data: rows, starts: &starts, runs: std::slice::from_ref(&run) };
-        self.matrix.multiply(left, Start::Bias(self.bias), &mut out, width);
+        self.matrix.multiply(left, Start::Bias(self.bias), &mut out, width, Default::default());
         out
     }
 }

@@ -60,8 +60,8 @@ fn difference(case: &Path) -> Result<Option<String>> {
         // The tests made bfloat16 by truncation, where runtimes round.
         let tolerance = if got.dtype() == DType::BF16 { 1e-2 } else { 1e-3 };
         let (got, expected) = (got.to_f32(), expected.to_f32());
-        // ONNX's relative tolerance, with room for cancellation among the largest values.
-        let floor = 2e-5 * expected.iter().filter(|x| x.is_finite()).fold(0.0, |peak, x| x.abs().max(peak));
+        // ONNX's tolerances, with room for cancellation among the largest values.
+        let floor = 1e-7 + 2e-5 * expected.iter().filter(|x| x.is_finite()).fold(0.0, |peak, x| x.abs().max(peak));
         let agrees =
             |a: f32, b: f32| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= floor + tolerance * b.abs();
         let wrong = got.iter().zip(expected.iter()).enumerate().find(|&(_, (&a, &b))| !agrees(a, b));

@@ -10,6 +10,10 @@ use super::*;
 use crate::ir::Kind;
 use crate::stats::Extent;
 
+/// As in the binary, where its large pages matter.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Wants the extent of every value, as calibration does.
 struct Extents(Vec<Extent>);
 

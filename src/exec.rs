@@ -6,6 +6,7 @@ mod call;
 mod chain;
 mod control;
 mod foreign;
+mod group;
 mod kernels;
 mod machine;
 mod ops;
@@ -76,13 +77,16 @@ impl Program {
 
     /// The outputs of the sample's entry, in their declared types.
     pub fn run(&self, sample: &Sample, observer: &mut dyn Observer) -> Result<Vec<Tensor>> {
-        let inputs = sample.inputs.iter().map(|input| Item::Array(input.clone().into())).collect();
-        let outputs = Machine::new(self, &mut Values::new(), observer).run_graph(sample.graph, inputs)?;
+        let outputs = Machine::new(self, &mut Values::new(), observer).run_graph(sample.graph, items(sample))?;
+        self.export(sample.graph, &outputs)
+    }
+
+    fn export(&self, entry: GraphId, outputs: &[Item]) -> Result<Vec<Tensor>> {
         let export = |(output, value): (&Item, &ValueId)| {
             let output = output.array()?;
             output.cast(self.dtypes[value.0].unwrap_or(output.dtype))?.to_tensor()
         };
-        outputs.iter().zip(self.outputs(sample.graph)).map(export).collect()
+        outputs.iter().zip(self.outputs(entry)).map(export).collect()
     }
 
     /// The values that [`Self::run`] returns. A TFLite entry ends before trailing operators that cannot run.
@@ -90,20 +94,27 @@ impl Program {
         &self.schedules[&entry].outputs
     }
 
-    /// [`Self::run`] for each sample with its own observer.
+    /// [`Self::run`] for each sample with its own observer: the same bits, and faster where layers are heavy.
     pub fn run_group(&self, samples: &[Sample], observers: &mut [impl Observer]) -> Result<Vec<Vec<Tensor>>> {
-        samples.iter().zip(observers).map(|(sample, observer)| self.run(sample, observer)).collect()
+        match samples {
+            [first, _, ..] if samples.iter().all(|sample| sample.graph == first.graph) => {
+                let outputs = group::run(self, first.graph, samples.iter().map(items).collect(), observers)?;
+                outputs.iter().map(|outputs| self.export(first.graph, outputs)).collect()
+            }
+            _ => samples.iter().zip(observers).map(|(sample, observer)| self.run(sample, observer)).collect(),
+        }
     }
 
+    /// How many samples [`Self::run_group`] should get.
     pub fn group_size(&self) -> usize {
-        1
+        let mut steps = self.schedules.values().flat_map(|schedule| &schedule.steps);
+        if steps.any(|step| matches!(&step.op, Op::Layer(layer) if layer.is_heavy())) { group::SIZE } else { 1 }
     }
 
     /// A sample before the first step.
     pub fn start(&self, sample: &Sample) -> Result<State> {
-        let inputs = sample.inputs.iter().map(|input| Item::Array(input.clone().into())).collect();
         let mut values = Values::new();
-        Machine::new(self, &mut values, &mut ()).feed(sample.graph, inputs)?;
+        Machine::new(self, &mut values, &mut ()).feed(sample.graph, items(sample))?;
         Ok(State { graph: sample.graph, next_step: 0, values })
     }
 
@@ -143,6 +154,10 @@ impl Program {
         let (graph, step) = self.places.get(&node)?;
         if let Op::Layer(layer) = &mut self.schedules.get_mut(graph)?.steps[*step].op { Some(layer) } else { None }
     }
+}
+
+fn items(sample: &Sample) -> Vec<Item> {
+    sample.inputs.iter().map(|input| Item::Array(input.clone().into())).collect()
 }
 
 impl State {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::array::{Array, Item};
 use super::call::{Call, Outcome, Scope};
+use super::chain::Action;
 use super::ops::{self, Op};
 use super::schedule::Step;
 use super::{Observer, Program};
@@ -21,11 +22,13 @@ pub struct Machine<'a> {
     observer: &'a mut dyn Observer,
     /// Of all loops so far.
     pub iterations: usize,
+    /// The next step's result, where it was computed along with other samples'.
+    pub next_result: Option<Array>,
 }
 
 impl<'a> Machine<'a> {
     pub fn new(program: &'a Program, values: &'a mut Values, observer: &'a mut dyn Observer) -> Self {
-        Self { program, values, observer, iterations: 0 }
+        Self { program, values, observer, iterations: 0, next_result: None }
     }
 
     pub fn scope(&self) -> Scope<'_> {
@@ -38,10 +41,14 @@ impl<'a> Machine<'a> {
         let shadowed: Vec<_> = self.values.extract_if(.., |value, _| schedule.own.contains(value)).collect();
         self.feed(graph, inputs)?;
         self.run_steps(&schedule.steps)?;
-        let outputs = schedule.outputs.iter().map(|&value| self.scope().item(value).cloned()).collect();
+        let outputs = self.outputs(graph);
         self.values.retain(|value, _| !schedule.own.contains(value));
         self.values.extend(shadowed);
         outputs
+    }
+
+    pub fn outputs(&self, graph: GraphId) -> Result<Vec<Item>> {
+        self.program.outputs(graph).iter().map(|&value| self.scope().item(value).cloned()).collect()
     }
 
     pub fn feed(&mut self, graph: GraphId, inputs: Vec<Item>) -> Result<()> {
@@ -52,7 +59,13 @@ impl<'a> Machine<'a> {
         declared.iter().zip(inputs).try_for_each(|(&value, item)| self.publish(value, item))
     }
 
-    pub fn run_steps(&mut self, mut steps: &[Step]) -> Result<()> {
+    pub fn run_steps(&mut self, steps: &[Step]) -> Result<()> {
+        self.run_until(steps, |_, _| false).map(drop)
+    }
+
+    /// Runs the first step, and then the others until one is a stop. Returns how many ran.
+    pub fn run_until(&mut self, all: &[Step], is_stop: fn(Scope<'_>, &Step) -> bool) -> Result<usize> {
+        let mut steps = all;
         while let [step, following @ ..] = steps {
             let blame = |error: crate::Error| error.within(format!("node `{}` ({})", step.label, step.node.op));
             let fused = self.run_step(step, following).map_err(blame)?;
@@ -60,8 +73,11 @@ impl<'a> Machine<'a> {
                 self.values.remove(value);
             }
             steps = &following[fused..];
+            if steps.first().is_some_and(|step| is_stop(self.scope(), step)) {
+                break;
+            }
         }
-        Ok(())
+        Ok(all.len() - steps.len())
     }
 
     /// Returns how many of the following steps were done along with this one.
@@ -97,6 +113,9 @@ impl<'a> Machine<'a> {
         let spent = ops::overwritable(self.scope(), step).and_then(|(slot, value)| Some((slot, self.take(value)?)));
         let scope = Scope { program: self.program, values: self.values };
         let mut call = Call { scope, node: &step.node, step, following, observer: self.observer };
+        if let Some(result) = self.next_result.take() {
+            return ops::start_chain(&mut call, result, Action::Nothing);
+        }
         match &step.op {
             Op::Unary(_) | Op::Binary(_) => ops::elementwise(&mut call, spent),
             Op::Layer(layer) => layer.run(&mut call),

@@ -19,7 +19,7 @@ use super::kernels::pointwise::{Binary, Unary};
 use crate::error::Result;
 use crate::ir::{Network, Node, OWN_DOMAIN};
 use crate::scheme::Rounding;
-pub use elementwise::{elementwise, overwritable};
+pub use elementwise::{elementwise, overwritable, start_chain};
 pub use layer::Layer;
 
 /// How a step runs.

@@ -81,19 +81,25 @@ impl Filters {
     pub fn convolve(&self, geometry: &Geometry, input: &[f32], bias: &[f32], sink: &mut dyn Sink) {
         let [_, high, wide] = geometry.axes;
         let grid = Grid { high, wide, down: high.output.div_ceil(4), across: wide.output.div_ceil(4) };
-        let depth = self.inputs.next_multiple_of(LANES);
         for tiles in evenly(geometry.batch * grid.down * grid.across, if self.transformed { 30 } else { 72 }) {
-            let mut left = Buffer::scratch(POINTS * spaced(tiles.len() * depth));
-            with_simd!(simd => transform_input(simd, &grid, tiles.clone(), input, self.inputs, &mut left));
-            let starts: Vec<_> = (0..tiles.len()).map(|tile| tile * depth).collect();
+            // A left side for each slab, so that the products read it from front to back.
+            let transform = |slab: Range<usize>| {
+                let mut left = Buffer::scratch(POINTS * spaced(tiles.len() * slab.len().next_multiple_of(LANES)));
+                with_simd!(simd => transform_input(simd, &grid, tiles.clone(), input, self.inputs, slab, &mut left));
+                left
+            };
+            let lefts: Vec<_> = self.slabs().map(transform).collect();
             let mut rest = &self.data[..];
             for strip in self.strips() {
                 let mut sums = Buffer::scratch(POINTS * spaced(tiles.len() * strip.len() * LANES));
-                for slab in self.slabs() {
+                for (slab, left) in self.slabs().zip(&lefts) {
                     let size = self.block_size(strip.len() * slab.len());
                     let block = rest.split_off(..size).expect("the data holds every block");
-                    let left = Rows { data: &left, starts: &starts, runs: std::slice::from_ref(&slab) };
-                    self.multiply(left, block, strip.len() * LANES, &mut sums);
+                    let starts: Vec<_> =
+                        (0..tiles.len()).map(|tile| tile * slab.len().next_multiple_of(LANES)).collect();
+                    let (run, start) = (0..slab.len(), if slab.start == 0 { Start::Zero } else { Start::Output });
+                    let left = Rows { data: left, starts: &starts, runs: std::slice::from_ref(&run) };
+                    self.multiply(left, block, strip.len() * LANES, start, &mut sums);
                 }
                 let columns = strip.start * LANES..self.outputs.min(strip.end * LANES);
                 let out = sink.data();
@@ -105,7 +111,7 @@ impl Filters {
     }
 
     /// Adds one block's products to the sums, point by point.
-    fn multiply(&self, left: Rows<'_>, block: &[f32], width: usize, sums: &mut [f32]) {
+    fn multiply(&self, left: Rows<'_>, block: &[f32], width: usize, start: Start<'_>, sums: &mut [f32]) {
         let transformed = (!self.transformed).then(|| {
             let mut transformed = Buffer::scratch(POINTS * spaced(block.len() / TAPS));
             with_simd!(simd => transform_filters(simd, block, &mut transformed));
@@ -114,11 +120,18 @@ impl Filters {
         let right = transformed.as_deref().unwrap_or(block);
         let lead = if self.transformed { block.len() / POINTS } else { block.len() };
         let ahead = Ahead::of(block, lead, block.len());
-        let start = if left.runs[0].start == 0 { Start::Zero } else { Start::Output };
         let sides = left.data.chunks(left.data.len() / POINTS).zip(right.chunks(right.len() / POINTS));
         for (point, ((data, panels), out)) in sides.zip(sums.chunks_mut(sums.len() / POINTS)).enumerate() {
             let (left, ahead) = (Rows { data, ..left }, ahead.part(point, POINTS));
-            Product { left, panels, width, start, ahead, next: Default::default() }.run(out, width);
+            Product {
+                left,
+                panels,
+                width,
+                start,
+                ahead,
+                next: [Ahead::of(data, data.len(), data.len()), Ahead::default()],
+            }
+            .run(out, width);
         }
     }
 }
@@ -199,11 +212,12 @@ fn transform_input<S: Simd>(
     tiles: Range<usize>,
     input: &[f32],
     channels: usize,
+    slab: Range<usize>,
     out: &mut [f32],
 ) {
     let Grid { high, wide, .. } = *grid;
-    let (spacing, depth) = (out.len() / POINTS, channels.next_multiple_of(LANES));
-    let zeros = vec![0.0; channels];
+    let (spacing, depth) = (out.len() / POINTS, slab.len().next_multiple_of(LANES));
+    let zeros = vec![0.0; slab.len()];
     for (index, tile) in tiles.enumerate() {
         let (image, top, left) = grid.corner(tile);
         let mut pixels = [[&zeros[..]; 6]; 6];
@@ -211,11 +225,11 @@ fn transform_input<S: Simd>(
             for (x, pixel) in (left..).zip(row) {
                 let (y, x) = (y.wrapping_sub(high.before), x.wrapping_sub(wide.before));
                 if y < high.input && x < wide.input {
-                    *pixel = &input[((image * high.input + y) * wide.input + x) * channels..][..channels];
+                    *pixel = &input[((image * high.input + y) * wide.input + x) * channels..][slab.clone()];
                 }
             }
         }
-        for channel in covering(channels, LANES) {
+        for channel in covering(slab.len(), LANES) {
             let mut rows = [[f32x16::splat(simd, 0.0); 6]; 6];
             for (row, pixels) in rows.iter_mut().zip(&pixels) {
                 *row = input_line(six!(x => load(simd, pixels[x], channel)));

@@ -58,7 +58,8 @@ fn leading_operand(call: &Call<'_>) -> Result<(usize, Array)> {
     Ok((slot, leading.stretched(Layout::new(shape, channels_last))?))
 }
 
-fn start_chain(call: &mut Call<'_>, first: Array, action: Action<'_>) -> Result<Outcome> {
+/// `action` turns `first` into the step's result, in place unless its storage is shared.
+pub fn start_chain(call: &mut Call<'_>, first: Array, action: Action<'_>) -> Result<Outcome> {
     let layout = first.layout.clone();
     Ok(match first.into_buffer() {
         Ok(buffer) => Chain::new(call, layout, buffer, action).close(),

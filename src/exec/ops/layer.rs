@@ -1,11 +1,13 @@
 //! Convolutions and dense layers with constant weights, which are packed when they are first needed.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use itertools::iproduct;
 
 use super::Op;
+use super::movers::concatenate;
 use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
@@ -15,7 +17,8 @@ use crate::exec::kernels::copy::Walk;
 use crate::exec::kernels::gemm::{Packed, Strided};
 use crate::exec::kernels::geometry::{Axis, Geometry};
 use crate::exec::kernels::sliding::{self, Fold};
-use crate::exec::kernels::{LANES, convolution, winograd};
+use crate::exec::kernels::{LANES, Sink, convolution, winograd};
+use crate::exec::schedule::Step;
 use crate::ir::{Linear, Network, Node, Padding, TFLITE_DOMAIN, Value, ValueId, Window};
 use crate::tensor::{ChannelAxis, DType};
 
@@ -49,38 +52,91 @@ impl Layer {
     }
 
     pub fn run(&self, call: &mut Call<'_>) -> Result<Outcome> {
-        let Self { linear, .. } = self;
-        let input = call.input(linear.input_slot)?.arranged(linear.channels == ChannelAxis::Second)?;
-        let (geometry, layout) = match &linear.window {
-            Some(window) => self.place(call.node, window, &input)?,
-            None => self.place_rows(call.node, &input)?,
+        let (input, geometry, layout) = self.locate(call.scope, call.node)?;
+        let (input, bias) = (input.floats()?, self.bias(call.scope, call.node)?);
+        let weights = self.packed(call.scope, call.following)?;
+        call.produce(layout, |sink| self.compute(weights, &geometry, &input, &bias, sink))
+    }
+
+    /// Whether the weights are too many to stay in cache from one sample to the next.
+    pub fn is_heavy(&self) -> bool {
+        self.linear.rows() * self.linear.columns() >= 1 << 18
+    }
+
+    /// Whether this input is too small to pay for reading, or transforming, the weights.
+    pub fn gains_from_company(&self, scope: Scope<'_>, node: &Node) -> bool {
+        let few = if suits_winograd(&self.linear) { 400 } else { 32 };
+        let input = node.input(self.linear.input_slot).and_then(|input| scope.array(input).ok());
+        self.is_heavy()
+            && input.is_some_and(|input| input.count() <= few * self.linear.group_inputs() * self.linear.groups())
+    }
+
+    /// The result for each of several samples, from one pass over the weights. Empty if they do not go together.
+    pub fn run_together(&self, scopes: &[Scope<'_>], node: &Node, following: &[Step]) -> Result<Vec<Array>> {
+        let located: Vec<_> = scopes.iter().map(|&scope| self.locate(scope, node)).collect::<Result<_>>()?;
+        let mut joint = located[0].1;
+        if self.linear.window.is_none() {
+            joint = dense(located.iter().map(|each| each.1.output_pixels()).sum(), joint.channels);
+        } else if located.iter().all(|each| each.1.axes == joint.axes) {
+            joint.batch = located.iter().map(|each| each.1.batch).sum();
+        } else {
+            return Ok(Vec::new());
+        }
+        let counts: Vec<_> = located.iter().map(|each| each.2.checked_count()).collect::<Result<_>>()?;
+        let flat = |(input, ..): &(Cow<'_, Array>, _, _)| input.relabelled(Layout::standard([input.count()]));
+        let inputs = concatenate(&located.iter().map(flat).collect::<Vec<_>>(), 0)?;
+        let mut results = Buffer::scratch(counts.iter().sum());
+        if !results.is_empty() {
+            let (weights, bias) = (self.packed(scopes[0], following)?, self.bias(scopes[0], node)?);
+            self.compute(weights, &joint, &inputs.floats()?, &bias, &mut results);
+        }
+        let (results, mut start) = (Array::from_buffer(Layout::standard([results.len()]), results), 0);
+        let own = |((.., layout), count): ((_, _, Layout), usize)| {
+            start += count;
+            results.picked(layout, &Walk::new(start - count, &[count], &[1]))
         };
-        let bias = match linear.bias_slot.map_or(Ok(None), |slot| call.optional(slot))? {
-            Some(bias) => bias.floats()?,
-            None => vec![0.0; linear.outputs()].into(),
+        located.into_iter().zip(counts).map(own).collect()
+    }
+
+    /// The input with its channels innermost, where the windows lie on it, and the result's layout.
+    fn locate<'a>(&self, scope: Scope<'a>, node: &Node) -> Result<(Cow<'a, Array>, Geometry, Layout)> {
+        let Some(input) = node.input(self.linear.input_slot) else { bail!("the input is missing") };
+        let input = scope.array(input)?.arranged(self.linear.channels == ChannelAxis::Second)?;
+        let (geometry, layout) = match &self.linear.window {
+            Some(window) => self.place(node, window, &input)?,
+            None => self.place_rows(node, &input)?,
         };
-        let (weights, input) = (self.packed(call)?, input.floats()?);
-        call.produce(layout, |sink| match weights {
-            Weights::Matrices(groups) if linear.is_transposed() => {
-                convolution::spread(&geometry, &input, groups, &bias, sink)
+        Ok((input, geometry, layout))
+    }
+
+    fn bias<'a>(&self, scope: Scope<'a>, node: &Node) -> Result<Cow<'a, [f32]>> {
+        match self.linear.bias_slot.and_then(|slot| node.input(slot)) {
+            Some(bias) => scope.array(bias)?.floats(),
+            None => Ok(vec![0.0; self.linear.outputs()].into()),
+        }
+    }
+
+    fn compute(&self, weights: &Weights, geometry: &Geometry, input: &[f32], bias: &[f32], sink: &mut dyn Sink) {
+        match weights {
+            Weights::Matrices(groups) if self.linear.is_transposed() => {
+                convolution::spread(geometry, input, groups, bias, sink)
             }
-            Weights::Matrices(groups) => convolution::convolve(&geometry, &input, groups, &bias, sink),
-            Weights::Winograd(filters) => filters.convolve(&geometry, &input, &bias, sink),
+            Weights::Matrices(groups) => convolution::convolve(geometry, input, groups, bias, sink),
+            Weights::Winograd(filters) => filters.convolve(geometry, input, bias, sink),
             Weights::Depthwise(weights) => {
                 let copies = bias.len() / geometry.channels;
                 let repeated = (copies > 1).then(|| {
                     let mut repeated = Buffer::scratch(input.len() * copies);
-                    Walk::new(0, &[input.len(), copies], &[1, 0]).copy(&input, 0, &mut repeated);
+                    Walk::new(0, &[input.len(), copies], &[1, 0]).copy(input, 0, &mut repeated);
                     repeated
                 });
                 let (geometry, fold) =
-                    (Geometry { channels: bias.len(), ..geometry }, Fold::Weighted { weights, bias: &bias });
-                sliding::slide(&geometry, repeated.as_deref().unwrap_or(&input), fold, sink);
+                    (Geometry { channels: bias.len(), ..*geometry }, Fold::Weighted { weights, bias });
+                sliding::slide(&geometry, repeated.as_deref().unwrap_or(input), fold, sink);
             }
-        })
+        }
     }
 
-    /// A dense layer is a convolution of width one over its input's rows.
     fn place_rows(&self, node: &Node, input: &Array) -> Result<(Geometry, Layout)> {
         let (columns, outputs) = (self.linear.columns(), self.linear.outputs());
         let rows = input.count() / columns;
@@ -89,7 +145,7 @@ impl Layer {
             _ if node.domain == TFLITE_DOMAIN && input.count().is_multiple_of(columns) => vec![rows, outputs],
             shape => bail!("the input has the shape {shape:?}, but the weights need rows of {columns}"),
         };
-        Ok((Geometry::new(1, columns, &[Axis { input: rows, output: rows, ..Axis::UNIT }]), Layout::standard(shape)))
+        Ok((dense(rows, columns), Layout::standard(shape)))
     }
 
     fn place(&self, node: &Node, window: &Window, input: &Array) -> Result<(Geometry, Layout)> {
@@ -128,21 +184,21 @@ impl Layer {
     }
 
     /// While another thread packs this layer, this one packs the layers that follow.
-    fn packed(&self, call: &Call<'_>) -> Result<&Weights> {
+    fn packed(&self, scope: Scope<'_>, following: &[Step]) -> Result<&Weights> {
         let claim = |layer: &Self| !layer.claimed.swap(true, Ordering::Relaxed);
         if let Some(weights) = self.packed.get() {
             return Ok(weights);
         }
         if !claim(self) {
-            for step in call.following.iter().take(256).take_while(|_| self.packed.get().is_none()) {
+            for step in following.iter().take(256).take_while(|_| self.packed.get().is_none()) {
                 if let Op::Layer(later) = &step.op
                     && claim(later)
                 {
-                    later.pack_once(call.scope)?;
+                    later.pack_once(scope)?;
                 }
             }
         }
-        self.pack_once(call.scope)
+        self.pack_once(scope)
     }
 
     fn pack_once(&self, scope: Scope<'_>) -> Result<&Weights> {
@@ -167,6 +223,11 @@ pub fn with_computed_weights(call: &mut Call<'_>) -> Result<Outcome> {
         }
         _ => Ok(Outcome::Declined),
     }
+}
+
+/// A dense layer is a convolution of width one over its input's rows.
+fn dense(rows: usize, columns: usize) -> Geometry {
+    Geometry::new(1, columns, &[Axis { input: rows, output: rows, ..Axis::UNIT }])
 }
 
 /// One spatial axis of a convolution or pool over an input of `size`.
@@ -196,6 +257,12 @@ fn transposed_axis(node: &Node, window: &Window, index: usize, size: usize) -> A
     Axis { input: length, output: size, before, ..axis }
 }
 
+fn suits_winograd(linear: &Linear) -> bool {
+    let is_plain = |window: &Window| window.kernel == [3, 3] && window.strides == [1, 1] && window.dilations == [1, 1];
+    let is_wide = linear.groups() == 1 && linear.group_inputs().min(linear.rows()) >= LANES;
+    is_wide && !linear.is_transposed() && linear.window.as_ref().is_some_and(is_plain)
+}
+
 fn pack(linear: &Linear, stored: &[[u8; 4]]) -> Weights {
     // The kernels multiply from the left, so the matrix's columns are their rows.
     let strides = Layout::standard(&linear.shape[..]).strides();
@@ -208,8 +275,6 @@ fn pack(linear: &Linear, stored: &[[u8; 4]]) -> Weights {
     let column_stride = strides[linear.axes[0]] as usize;
     let whole = Strided { data: stored, rows: &rows, width: linear.rows(), column_stride };
     let (groups, inputs) = (linear.groups(), linear.group_inputs());
-    let is_plain_3x3 =
-        |window: &Window| window.kernel == [3, 3] && window.strides == [1, 1] && window.dilations == [1, 1];
 
     if linear.is_transposed() {
         let (inputs, width) = (inputs / groups, rows.len() / inputs * whole.width);
@@ -226,7 +291,7 @@ fn pack(linear: &Linear, stored: &[[u8; 4]]) -> Weights {
             *weight = f32::from_le_bytes(stored[row + column * column_stride]);
         }
         Weights::Depthwise(weights)
-    } else if groups == 1 && inputs.min(whole.width) >= LANES && linear.window.as_ref().is_some_and(is_plain_3x3) {
+    } else if suits_winograd(linear) {
         Weights::Winograd(winograd::Filters::new(whole))
     } else {
         let width = whole.width / groups;

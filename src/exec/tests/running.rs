@@ -77,6 +77,33 @@ fn fused_steps_show_the_values_of_separate_ones() {
 }
 
 #[test]
+fn a_group_gives_the_bits_of_separate_runs() {
+    let (mut builder, mut rng) = (Builder::new(17), Rng::with_seed(0));
+    let x = builder.input("x", DType::F32, &[1, 176, 5, 5]);
+    let weights = [&[176, 176, 3, 3][..], &[176, 1500]].map(|shape| builder.constant("w", random(&mut rng, shape)));
+    let active = builder.node("active", "Relu", &[x], &[]);
+    let mixed = builder.node("mixed", "Conv", &[active, weights[0]], &[("pads", ints(&[1; 4]))]);
+    let residual = builder.node("residual", "Add", &[mixed, x], &[]);
+    let rows = builder.node("rows", "Transpose", &[residual], &[("perm", ints(&[0, 2, 3, 1]))]);
+    let y = builder.node("y", "MatMul", &[rows, weights[1]], &[]);
+    let program = Program::new(&builder.finish(&[y])).unwrap();
+    assert_eq!(program.group_size(), 4);
+
+    for shapes in [[[1, 176, 5, 5], [2, 176, 5, 5], [1, 176, 5, 5]], [[1, 176, 2, 3], [1, 176, 6, 1], [0, 176, 4, 4]]] {
+        let (samples, mut seen) =
+            (shapes.map(|shape| sample(vec![random(&mut rng, &shape)])), <[Recorder; 3]>::default());
+        let together = program.run_group(&samples, &mut seen).unwrap();
+        for (sample, outputs, seen) in itertools::izip!(&samples, together, seen) {
+            let mut alone = Recorder::default();
+            assert_eq!((program.run(sample, &mut alone).unwrap(), alone.whole), (outputs, seen.whole));
+        }
+    }
+    let misfits = [176, 3].map(|channels| sample(vec![random(&mut rng, &[1, channels, 5, 5])]));
+    let error = program.run_group(&misfits, &mut [(), ()]).unwrap_err();
+    assert!(error.to_string().starts_with("node `mixed` (Conv): the input has the shape [1, 3, 5, 5]"), "{error}");
+}
+
+#[test]
 fn runtime_and_half_rounding_give_known_values() {
     let rounded = |rounding, values: &[f32]| {
         let mut builder = Builder::new(17);

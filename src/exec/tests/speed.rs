@@ -62,7 +62,7 @@ fn fastest(mut work: impl FnMut()) -> f64 {
         work();
         start.elapsed().as_secs_f64()
     };
-    (0..20).map(time).fold(f64::INFINITY, f64::min)
+    (0..10).map(time).fold(f64::INFINITY, f64::min)
 }
 
 /// Enough independent multiply-adds to fill the core. Returns how many operations it did.
@@ -97,8 +97,10 @@ fn report(path: &str) {
         let (program, sample) = (Program::new(&network).unwrap(), sample(cases::tensors(&case, "input").unwrap()));
         let mut shapes = Shapes::default();
         program.run(&sample, &mut shapes).unwrap();
-        let mut extents = Extents(network.values.iter().map(|_| Extent::default()).collect());
-        let seconds = fastest(|| drop(program.run(&sample, &mut extents).unwrap()));
+        let samples = vec![sample; program.group_size()];
+        let extents = |_| Extents(vec![Extent::default(); network.values.len()]);
+        let mut extents: Vec<_> = samples.iter().map(extents).collect();
+        let seconds = fastest(|| drop(program.run_group(&samples, &mut extents).unwrap())) / samples.len() as f64;
         let (name, gflops) =
             (case.file_name().unwrap().display(), operations(&network, &shapes) as f64 / seconds / 1e9);
         println!("{name} ({path}): {:.2} ms, {gflops:.0} GFLOP/s, peak {peak:.0} GFLOP/s", seconds * 1e3);

@@ -62,7 +62,7 @@ def check_table(page: Page) -> None:
 
     for name in HOSTILE:
         search.fill(f"{name}:0".upper())
-        expect(rows.first.locator("code")).to_have_text(f"{name}:0")
+        expect(rows.first.locator("code").first).to_have_text(f"{name}:0")
     search.fill("")
 
     def own_errors_after_a_click() -> list[float]:
@@ -82,7 +82,7 @@ def check_page(page: Page, report: Path, screenshots: Path | None) -> None:
     surprises: list[object] = []
     page.on("pageerror", lambda error: surprises.append(error))
     page.on("console", lambda message: surprises.append(message.text))
-    page.on("dialog", lambda dialog: (surprises.append(dialog.message), dialog.dismiss())[1])
+    page.add_init_script("window.alert = console.error")
     page.on("request", lambda request: surprises.append(request.url) if request.url != report.as_uri() else None)
     page.goto(report.as_uri())
     assert page.locator("script").count() == 1 and page.locator("img, [onmouseover]").count() == 0

@@ -124,8 +124,11 @@ fn change(&(before, after): &Pair) -> Option<Change> {
 fn parts(own: &Line, other: Option<&Line>) -> String {
     let shared =
         |cell: &Cell| other.is_some_and(|other| other.cells.iter().any(|x| tolerance::same_cell(cell, x, own)));
+    // Where a tensor came, went or changed its type, its range and scale would only crowd that out.
+    let retyped = own.section == Section::Tensors && other.is_none_or(|other| other.words().ne(own.words()));
+    let crowds = |key: &str| key == "pin" || retyped && matches!(key, "range" | "scale" | "offset");
     let cells =
-        own.cells.iter().filter(|cell| !shared(cell) && cell.key != "pin").map(|cell| match cell.key.as_str() {
+        own.cells.iter().filter(|cell| !shared(cell) && !crowds(&cell.key)).map(|cell| match cell.key.as_str() {
             "" => cell.value.clone(),
             "blake3" => format!("content {}", cell.value.chars().take(12).collect::<String>()),
             key => format!("{key} {}", cell.value),

@@ -20,6 +20,7 @@ mod tests;
 use serde::{Deserialize, Serialize};
 
 use crate::ir::{Network, Node, TFLITE_DOMAIN, Value, ValueId};
+use crate::tensor::DType;
 pub use activations::fuse;
 use kept::{Kept, KeptTensor};
 pub use read::decode;
@@ -45,6 +46,11 @@ pub fn is_tflite(bytes: &[u8]) -> bool {
 /// How a value's codes map to real numbers. Of a float32 constant, how the file stored it.
 pub fn quantization(value: &Value) -> Option<Quantization> {
     KeptTensor::of(&value.extra).quantization
+}
+
+/// The type that a value had in its file. Float16 and integer weights of float operators are read as float32.
+pub fn stored_dtype(value: &Value) -> Option<DType> {
+    KeptTensor::of(&value.extra).stored_type.map(codes::dtype_of_code)
 }
 
 pub fn set_quantization(value: &mut Value, quantization: Quantization) {

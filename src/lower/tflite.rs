@@ -151,8 +151,9 @@ impl Dialect for Lowering<'_> {
         if let Compute::Integer(scheme) = self.plan.compute(&node) {
             self.in_integers(draft, &mut node, scheme);
         }
+        let output = node.output(0).and_then(|output| self.params.get(&output)).copied();
         match self.plan.layers.contains_key(&node.id) {
-            true => layers::lay(draft, node, self.plan, self.quantization),
+            true => layers::lay(draft, node, output, self.plan, self.quantization),
             false => draft.nodes.push(node),
         }
     }

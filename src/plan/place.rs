@@ -143,7 +143,7 @@ fn judge(site: &Site<'_>, node: &Node) -> Verdict {
         _ if unmeasured => "no sample gave it finite values",
         Kind::Clamp if network.clamp_bounds(node).is_none() => "its bounds are not constant",
         Kind::Weighted if !is_plain_product(site, node) => "its weights or bias have an unusual form",
-        _ if !target.integer_only && !wish.scheme_is_overridden && applies_mask(site, node) => {
+        _ if !target.integer_only && !wish.scheme_is_overridden && meets_mask(site, node) => {
             "an attention mask would swamp its range"
         }
         _ if target.placement == Placement::Everywhere || wish.scheme_is_overridden => {
@@ -161,6 +161,14 @@ fn is_plain_product(site: &Site<'_>, node: &Node) -> bool {
         && (constants == 0 || !site.target.saturates)
         && node.ints("kernel_shape").is_none()
         && operators::tflite::weight_slot(node).is_none()
+}
+
+/// Whether a node applies a mask, or reads masked scores before a softmax has brought them back to scale.
+fn meets_mask(site: &Site<'_>, node: &Node) -> bool {
+    let writer = |reader: &Node| site.wiring.writer(reader.input(0)?);
+    let source = writer(node).filter(|_| matches!(node.kind(), Kind::Softmax | Kind::Reshape));
+    let beyond = source.filter(|source| source.kind() == Kind::Reshape).and_then(writer);
+    [Some(node), source, beyond].into_iter().flatten().any(|node| applies_mask(site, node))
 }
 
 fn applies_mask(site: &Site<'_>, node: &Node) -> bool {

@@ -9,7 +9,7 @@ import pytest
 import tflite_runtimes as runtimes
 from ai_edge_litert import schema_py_generated as schema
 from onnx_support import ROOT, quantline, sqnr_db, summary
-from tflite_cases import CASES, IMAGE, STEPS, Graph, detector, floats, mixed, network, options
+from tflite_cases import CASES, IMAGE, STEPS, Graph, detector, floats, mixed, network, options, steep_channel
 from tflite_runtimes import litert, litert_outputs, parsed
 
 SAMPLES = floats(24, *IMAGE, scale=1)
@@ -115,8 +115,14 @@ def test_operators_run_on_devices(tmp_path, case, target, mode):
     assert sqnr_db(expected, (runtimes.armnn if target == "armnn" else runtimes.micro)(result, SAMPLES)) > least_db
 
 
+def test_xnnpack_loads_a_layer_with_a_steep_channel(tmp_path):
+    expected = litert(prepare(tmp_path, network(steep_channel).file()), SAMPLES)
+    result = run(tmp_path, "quantize.effort=fast")
+    assert all(sqnr_db(expected, litert(result, SAMPLES, kernels)) > 25 for kernels in runtimes.KERNELS)
+
+
 def test_a_global_average_gets_a_scale_of_its_own(tmp_path):
-    """On its input's scale, the average of 48 values has an SQNR of about 25 dB."""
+    """Its input's scale is about seven times too coarse for the average of 48 values."""
     expected = litert(prepare(tmp_path, network(CASES["global_pool"]).file()), SAMPLES)
     result = run(tmp_path)
     assert operators(result) == ["QUANTIZE", "MEAN", "DEQUANTIZE"]
@@ -136,7 +142,7 @@ def test_weights_that_were_integers_keep_their_codes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", ["conv_same", "depthwise", "transposed_same", "attention", "layer_norm", "joined_heads"]
+    "case", ["conv_same", "depthwise", "transposed_same", "turned_weights", "attention", "layer_norm", "joined_heads"]
 )
 def test_integer_networks_hold_no_float(tmp_path, case):
     prepare(tmp_path, network(CASES[case]).file())
@@ -248,16 +254,17 @@ def example(folder, name):
     return pipelines / "out" / f"{name}.tflite", promised
 
 
-def assert_as_promised(results, promised):
+def assert_as_promised(results, promised, slack_db=3):
+    """The simulation rounds once, as XNNPACK does. The fixed-point kernels round twice."""
     achieved = sqnr_db(litert(EXAMPLE / "fashion.tflite", IMAGES), results)
-    assert achieved > max(promised - 1.5, 18)
+    assert achieved > max(promised - slack_db, 18)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "pipelines").glob("tflite-*.toml")))
 def test_examples_run_on_litert(tmp_path, name):
     result, promised = example(tmp_path, name)
     for kernels in runtimes.KERNELS:
-        assert_as_promised(litert(result, IMAGES, kernels), promised)
+        assert_as_promised(litert(result, IMAGES, kernels), promised, 1 if kernels == "default" else 3)
 
 
 @pytest.mark.parametrize(("name", "runtime"), [("tflite-armnn", runtimes.armnn), ("tflite-micro", runtimes.micro)])

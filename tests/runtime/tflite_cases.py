@@ -205,6 +205,30 @@ def half_weights(g, x):
     return g.op("CONV_2D", [x, kernel, floats(5)], [1, 6, 8, 5], options("Conv2D", strideH=1, strideW=1))
 
 
+def turned_weights(g, x):
+    matrix = g.op("DEQUANTIZE", [floats(4, 5).astype(np.float16)], [4, 5])
+    weights = g.op("TRANSPOSE", [matrix, ints([1, 0])], [5, 4])
+    return g.op("FULLY_CONNECTED", [x, weights, None], [48, 5], options("FullyConnected"))
+
+
+def computed_weights(g, x):
+    weights = g.op("RESHAPE", [mixed(g, x), ints([48, 4])], [48, 4])
+    return g.op("FULLY_CONNECTED", [x, weights, None], [48, 48], options("FullyConnected"))
+
+
+def masked_softmax(g, x):
+    masked = g.op("ADD", [x, np.array([0, 0, -1e4, 0], np.float32)], IMAGE, options("Add"))
+    return g.op("SOFTMAX", [masked], IMAGE, options("Softmax", beta=1.0))
+
+
+def steep_channel(g, x):
+    """One unit of a channel's sum is worth more than the whole range of the output."""
+    kernel = floats(4, 1, 1, 4) * np.array([1, 1, 1, 1e6], np.float32)[:, None, None, None]
+    table = options("Conv2D", strideH=1, strideW=1, fusedActivationFunction=RELU6)
+    features = g.op("CONV_2D", [x, kernel, floats(4)], IMAGE, table)
+    return g.op("SLICE", [features, ints([0, 0, 0, 0]), ints([1, 6, 8, 3])], [1, 6, 8, 3])
+
+
 def faint_channels(g, x):
     """Weights near zero under a large bias, which overflows 32 bits at the weights' own scale."""
     kernel = floats(3, 1, 1, 4) * np.array([1, 1e-9, 0], np.float32)[:, None, None, None]
@@ -302,7 +326,8 @@ CASES = {
         build.__name__: build
         for build in [
             *(attention, layer_norm, dilation_by_batches, computed_shape, spectrum, lstm, top_two),
-            *(branches, loop, composite, half_weights, faint_channels, joined_heads),
+            *(branches, loop, composite, half_weights, turned_weights, computed_weights),
+            *(masked_softmax, faint_channels, joined_heads),
         ]
     },
 }

@@ -1,12 +1,13 @@
 //! Sparse, float16 and integer weights as plain float32 constants.
 
 use bytes::Bytes;
+use itertools::Itertools;
 
 use super::table::Table;
-use super::{Quantization, quantization};
+use super::{Quantization, is_state, quantization};
 use crate::error::{Error, Result};
 use crate::ir::operators::tflite::weight_slot;
-use crate::ir::{Network, Node, Value};
+use crate::ir::{Dim, Network, Node, Value};
 use crate::tensor::{DType, Tensor};
 
 /// One level of a sparse tensor's traversal.
@@ -104,17 +105,33 @@ fn real(value: &Value) -> Option<Tensor> {
     Some(Tensor::from_vec(stored.shape(), values))
 }
 
-/// Makes a constant of the result of DENSIFY, or of DEQUANTIZE on a constant. Says whether it did.
+/// Float32 weights as a RESHAPE or TRANSPOSE leaves them. Converters cannot fold these behind DEQUANTIZE.
+fn rearranged(network: &Network, node: &Node) -> Option<Tensor> {
+    let weights = network.constant_input(node, 0).filter(|weights| weights.dtype() == DType::F32)?;
+    (!is_state(&network[node.input(0)?])).then_some(())?;
+    let list = network.constant_input(node, 1)?.to_i64();
+    if node.op == "TRANSPOSE" {
+        let axes: Vec<_> = list.into_iter().map(usize::try_from).try_collect().ok()?;
+        return axes.iter().copied().sorted().eq(0..weights.shape().len()).then(|| weights.permuted(&axes));
+    }
+    let shape = network[node.output(0)?].shape.as_ref()?.iter().map(Dim::fixed).collect::<Option<_>>()?;
+    Tensor::from_bytes(DType::F32, shape, weights.bytes().clone()).ok()
+}
+
+/// Makes a constant of the result of a node that only unpacks or rearranges one. Says whether it did.
 pub fn resolve(network: &mut Network, node: &Node) -> bool {
     let (Some(input), Some(output)) = (node.input(0), node.output(0)) else { return false };
     let constant = match node.op.as_str() {
         "DENSIFY" => network[input].constant.clone(),
         "DEQUANTIZE" => real(&network[input]),
+        "RESHAPE" | "TRANSPOSE" => rearranged(network, node),
         _ => None,
     };
     let Some(constant) = constant else { return false };
     let name = std::mem::take(&mut network[output].name);
-    network[output] = Value { extra: network[input].extra.clone(), ..Value::constant(name, constant) };
+    // A scale's axis does not outlive a change of shape.
+    let described_by = if node.inputs.len() == 1 { input } else { output };
+    network[output] = Value { extra: network[described_by].extra.clone(), ..Value::constant(name, constant) };
     true
 }
 

@@ -50,6 +50,8 @@ pub struct KeptGraph {
 pub struct KeptTensor {
     /// The sizes that a runtime starts with, also where the IR's shape is open.
     pub sizes: Vec<i32>,
+    /// The type in the file, also of a constant that has been made float32.
+    pub stored_type: Option<u8>,
     pub quantization: Option<Quantization>,
     pub signature_name: Option<String>,
     pub variable: bool,

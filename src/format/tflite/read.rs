@@ -157,7 +157,10 @@ impl Reader {
         for (index, operator) in table.tables(3)?.into_iter().enumerate() {
             let node = self.node(operator).and_then(|node| self.connect(node, &mut used));
             let mut node = node.map_err(|error| error.within(format!("operator {index}")))?;
-            if !constants::resolve(&mut self.network, &node) {
+            if constants::resolve(&mut self.network, &node) {
+                let made = node.output(0).and_then(|output| self.network[output].constant.as_ref());
+                table.file.charge(made.map_or(0, |constant| constant.bytes().len()))?;
+            } else {
                 constants::resolve_hybrid(&mut self.network, &mut node);
                 let activation = activations::split(&mut self.network, &mut node);
                 nodes.extend([node].into_iter().chain(activation));
@@ -214,6 +217,7 @@ impl Reader {
         let kept = KeptTensor {
             sizes: stored_sizes,
             quantization: quantization(table.table(4)?, &sizes)?,
+            stored_type: Some(codes::dtype_code(dtype)),
             signature_name: None,
             variable: table.scalar::<u8>(5)? != 0,
             variants: table.tables(9)?.into_iter().map(variant).try_collect()?,

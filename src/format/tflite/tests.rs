@@ -85,6 +85,7 @@ fn hybrid_weights_are_read_as_the_numbers_they_stand_for() {
 
     let network = decode(written(&network)).unwrap();
     let real = network.constant_input(&network.main().nodes[1], 1).unwrap();
+    assert_eq!(stored_dtype(&network[network.main().nodes[1].input(1).unwrap()]), Some(DType::I8));
     assert_eq!((real.dtype(), &real.to_f32()[8..11]), (DType::F32, &[8.0, 18.0, 20.0][..]));
 }
 

@@ -30,8 +30,13 @@ pub fn encode(network: &Network) -> Result<Encoded> {
 pub(super) fn encode_within(network: &Network, most_inline: usize) -> Result<Encoded> {
     let kept = KeptModel::of(&network.extra);
     let wiring = Wiring::new(network);
-    let mut writer =
-        Writer { network, builder: FlatBufferBuilder::new(), buffers: Numbering::new(), codes: Numbering::new() };
+    let mut writer = Writer {
+        network,
+        builder: FlatBufferBuilder::new(),
+        buffers: Numbering::new(),
+        codes: Numbering::new(),
+        offsets: HashMap::new(),
+    };
     writer.buffers.number(Bytes::new());
 
     // Every subgraph keeps its number, since options that we do not interpret may name it.
@@ -118,6 +123,8 @@ struct Writer<'a> {
     builder: FlatBufferBuilder<'a>,
     buffers: Numbering<Bytes>,
     codes: Numbering<OperatorCode>,
+    /// Vectors already written. Each channel's zero takes eight bytes, so tensors share them.
+    offsets: HashMap<Vec<i64>, Field>,
 }
 
 impl Writer<'_> {
@@ -141,6 +148,11 @@ impl Writer<'_> {
 
     fn unless_empty<T: Push<Output: 'static> + 'static>(&mut self, items: &[T]) -> Field {
         if items.is_empty() { Field::Absent } else { self.vector(items) }
+    }
+
+    fn offsets(&mut self, offsets: Vec<i64>) -> Field {
+        let write = |offsets: &Vec<i64>| Field::Offset(self.builder.create_vector(offsets).as_union_value());
+        *self.offsets.entry(offsets).or_insert_with_key(write)
     }
 
     fn text(&mut self, text: &str) -> Field {
@@ -267,7 +279,7 @@ impl Writer<'_> {
             Some(given) => {
                 vec![
                     (2, self.vector(&given.scales)),
-                    (3, self.vector(&given.offsets)),
+                    (3, self.offsets(given.offsets)),
                     (6, Field::Word(given.axis as u32)),
                 ]
             }

@@ -5,16 +5,19 @@ use crate::format::tflite::{self, set_quantization};
 use crate::ir::{Attribute, Dim, Node, Value, ValueId};
 use crate::lower::edges::Draft;
 use crate::plan::{Compute, Layer, Plan, Quantization, Weights};
-use crate::scheme::Scheme;
+use crate::scheme::{Params, Scheme};
 use crate::settings::Granularity;
 use crate::target::BiasType;
 use crate::tensor::{DType, Tensor};
 
 /// The code of zero in unsigned weights.
 const UNSIGNED_ZERO: i64 = 128;
+/// XNNPACK refuses a factor of 256 from sums to 8-bit codes. From 255 on, every sum but zero saturates,
+/// so a smaller weight scale that gives this factor changes no result.
+const LARGEST_MULTIPLIER: f32 = 255.5;
 
-/// Lays a layer whose input and output are of the right type already.
-pub fn lay(draft: &mut Draft, mut node: Node, plan: &Plan, quantization: &Quantization) {
+/// Lays a layer whose input and output are of the right type already. `output` is how it writes codes, if it does.
+pub fn lay(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &Plan, quantization: &Quantization) {
     let (layer, weights, compute) = (&plan.layers[&node.id], &quantization.weights[&node.id], plan.compute(&node));
     if layer.is_table {
         return table(draft, &node, layer, weights);
@@ -37,8 +40,13 @@ pub fn lay(draft: &mut Draft, mut node: Node, plan: &Plan, quantization: &Quanti
         _ if layer.form.bits == 4 => (weights.codes.cast(DType::I4).expect("codes are numbers"), 0),
         _ => (weights.codes.clone(), 0),
     };
+    let input_scale = plan.layer_input(node.id).map(|input| quantization[input].scale);
+    let narrow_output = output.filter(|output| !output.scheme.is_16_bit_integer());
+    let largest =
+        input_scale.zip(narrow_output).map_or(f32::MAX, |(input, output)| LARGEST_MULTIPLIER * output.scale / input);
+    let scales: Vec<_> = weights.steps.iter().map(|step| step.scale.min(largest)).collect();
     let name = draft.network[layer.weight].name.clone();
-    let mut stored = draft.network.add_value(scaled(name, codes, scales(weights), zero, layer.linear.axes[0]));
+    let mut stored = draft.network.add_value(scaled(name, codes, scales.clone(), zero, layer.linear.axes[0]));
     if compute == Compute::WeightsOnly {
         let floats = derive(&mut draft.network, stored, "dequantized", DType::F32);
         stored = emit(draft, "DEQUANTIZE", &[stored], floats);
@@ -50,18 +58,15 @@ pub fn lay(draft: &mut Draft, mut node: Node, plan: &Plan, quantization: &Quanti
 
     let name =
         layer.bias.map_or_else(|| format!("{}_bias", draft.network[stored].name), |b| draft.network[b].name.clone());
-    let bias = match plan.layer_input(node.id).filter(|_| layer.bias_type != BiasType::Float32) {
-        // Some integer kernels need a bias even where it is zero.
+    let bias = match input_scale.filter(|_| layer.bias_type != BiasType::Float32) {
         Some(input) => {
-            let (codes, scales) = quantization.bias_codes(plan, node.id).unwrap_or_else(|| {
-                let count = layer.linear.outputs();
-                let zeros = match layer.bias_type {
-                    BiasType::Int64 => Tensor::vector(vec![0i64; count]),
-                    _ => Tensor::vector(vec![0i32; count]),
-                };
-                (zeros, scales(weights).into_iter().map(|scale| scale * quantization[input].scale).collect())
-            });
-            Some(scaled(name, codes, scales, 0, 0))
+            // Some integer kernels need a bias even where it is zero.
+            let zeros = || match layer.bias_type {
+                BiasType::Int64 => Tensor::vector(vec![0i64; scales.len()]),
+                _ => Tensor::vector(vec![0i32; scales.len()]),
+            };
+            let codes = quantization.bias_codes(plan, node.id).map_or_else(zeros, |(codes, _)| codes);
+            Some(scaled(name, codes, scales.iter().map(|scale| scale * input).collect(), 0, 0))
         }
         None => weights.bias.clone().map(|bias| Value::constant(name, Tensor::vector(bias))),
     };
@@ -69,10 +74,6 @@ pub fn lay(draft: &mut Draft, mut node: Node, plan: &Plan, quantization: &Quanti
         node.set_input(slot, draft.network.add_value(bias));
     }
     draft.nodes.push(node);
-}
-
-fn scales(weights: &Weights) -> Vec<f32> {
-    weights.steps.iter().map(|step| step.scale).collect()
 }
 
 /// Looks codes and scales up apart, since GATHER knows only one scale for a whole table.
@@ -87,7 +88,10 @@ fn table(draft: &mut Draft, node: &Node, layer: &Layer, weights: &Weights) {
         emit(draft, "GATHER", &[table, indices], picked)
     };
     let codes = rows("codes", weights.codes.clone());
-    let scales = rows("scales", Tensor::from_vec([weights.steps.len(), 1], scales(weights)));
+    let scales = rows(
+        "scales",
+        Tensor::from_vec([weights.steps.len(), 1], weights.steps.iter().map(|step| step.scale).collect()),
+    );
     let unscaled = derive(&mut draft.network, output, "unscaled", DType::F32);
     emit(draft, "CAST", &[codes], unscaled);
     emit(draft, "MUL", &[unscaled, scales], output);

@@ -29,7 +29,7 @@ fn prose(raw: &str) -> String {
 
 /// A name that, when pressed, is looked up in the table.
 fn link(name: &str) -> String {
-    format!(r##"<a class="name" href="#tensors">{}</a>"##, text(name))
+    format!(r##"<a class="name" href="#tensors" title="{0}">{0}</a>"##, text(name))
 }
 
 fn section(title: &str, lead: &str, body: &str) -> String {

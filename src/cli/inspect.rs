@@ -77,11 +77,12 @@ impl Facts {
             used.extend(node.input_values().chain(node.output_values()));
         }
         let mut constants = BTreeMap::<_, Constants>::new();
-        for tensor in used.iter().filter_map(|&id| network[id].constant.as_ref()) {
-            let total = constants.entry(tensor.dtype().to_string()).or_default();
+        for (id, tensor) in used.iter().filter_map(|&id| Some((id, network[id].constant.as_ref()?))) {
+            let dtype = stored_dtype(&network, id).unwrap_or(tensor.dtype());
+            let total = constants.entry(dtype.to_string()).or_default();
             total.tensors += 1;
             total.elements = total.elements.saturating_add(tensor.count());
-            total.bytes += tensor.bytes().len() as u64;
+            total.bytes += dtype.bits().map_or(tensor.bytes().len(), |bits| (tensor.count() * bits).div_ceil(8)) as u64;
         }
         Ok(Self {
             format: network.format,
@@ -122,6 +123,12 @@ impl Facts {
 
 fn opset_name(domain: &str) -> String {
     if domain.is_empty() { "ai.onnx" } else { domain }.to_owned()
+}
+
+/// The type in the file, which for weights that the TFLite reader widens is not the value's own.
+fn stored_dtype(network: &Network, id: ValueId) -> Option<DType> {
+    let narrow = (network.format == Format::Tflite).then(|| format::tflite::stored_dtype(&network[id]));
+    narrow.flatten().or(network[id].dtype)
 }
 
 fn type_name(dtype: Option<DType>) -> String {
@@ -196,7 +203,7 @@ fn tflite_parameters(network: &Network, id: ValueId) -> Option<Quantized> {
     let axis = (scales.len() > 1).then_some(axis as i64);
     Some(Quantized {
         name: value.name.clone(),
-        r#type: type_name(value.dtype),
+        r#type: type_name(stored_dtype(network, id)),
         scales,
         offsets,
         axis,

@@ -67,6 +67,17 @@ fn inspect_shows_a_float_and_a_quantized_network() {
 }
 
 #[test]
+fn inspect_gives_tflite_weights_the_type_that_the_file_stores() {
+    let project = Project::examples();
+    for (pipeline, stored) in [("tflite-float16.toml", "float16"), ("tflite-runtime.toml", "int8")] {
+        project.quantline(&["run", pipeline, "--set", "export.path=small.tflite"]).exits(0);
+        let facts = project.quantline(&["inspect", "small.tflite", "--json"]).exits(0).json();
+        // The largest layer alone has 64 x 32 x 3 x 3 weights.
+        assert!(facts["constants"][stored]["elements"].as_u64() >= Some(18_432), "{pipeline}: {}", facts["constants"]);
+    }
+}
+
+#[test]
 fn init_points_at_the_network_and_never_overwrites() {
     let project = Project::small();
     project.quantline(&["init", "net.onnx"]).exits(0).prints("quantline run net.toml");

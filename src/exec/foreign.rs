@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, mpsc};
 
 use rten::{Model, ModelOptions, RunOptions, ThreadPool, ValueOrView, ValueView};
-use rten_tensor::{Layout as _, TensorView};
+use rten_tensor::{AsView, Layout as _, TensorView};
 
 use super::array::{Array, Item};
 use crate::error::{Error, Result, bail};
@@ -39,8 +39,8 @@ impl Foreign {
         if node.bodies().next().is_some() {
             bail!("this form of control flow is not supported");
         }
-        if node.is("QuantizeLinear") || node.is("DynamicQuantizeLinear") {
-            // rten multiplies by the scale's reciprocal, which moves values near a tie to the wrong code.
+        // rten rounds near ties differently from the standard, and has no 64-bit types to reinterpret.
+        if ["QuantizeLinear", "DynamicQuantizeLinear", "BitCast"].iter().any(|op| node.is(op)) {
             bail!("no such operator");
         }
         let file = format::onnx::encode(&isolate(node, opsets), "")?.main.concat();
@@ -63,12 +63,18 @@ impl Foreign {
     }
 
     fn run_here(&self, inputs: &[Item], dtypes: &[Option<DType>], pool: &Arc<ThreadPool>) -> Result<Vec<Item>> {
-        let narrowed: Vec<_> = inputs.iter().map(narrow).collect::<Result<_>>()?;
+        let mut narrowed: Vec<_> = inputs.iter().map(narrow).collect::<Result<_>>()?;
+        // rten counts a negative position from one past the end.
+        if let ("SequenceInsert", [Item::Sequence(sequence), _, position]) = (self.op.as_str(), &mut narrowed[..])
+            && let [back @ i64::MIN..0] = position.array()?.integers()?[..]
+        {
+            *position = Item::Array(Tensor::scalar((sequence.len() as i64 + back) as i32).into());
+        }
         let outputs = self.run_model(&narrowed, pool)?;
         self.refuse_overflow(&narrowed, pool)?;
         // Where no type is declared, rten's int32 stands for that of the first input, or else for int64.
         let first = inputs.first().and_then(|item| item.array().ok()).map(|array| array.dtype);
-        let counts = matches!(self.op.as_str(), "ArgMax" | "ArgMin" | "NonZero" | "TopK");
+        let counts = matches!(self.op.as_str(), "NonZero" | "TopK");
         let integer = match self.op.as_str() {
             "IsInf" | "IsNaN" => DType::Bool,
             _ => first.filter(|dtype| !dtype.is_float() && !counts).unwrap_or(DType::I64),
@@ -149,6 +155,10 @@ fn adopt(value: rten::Value, integer: DType) -> Result<Item> {
     }
     Ok(Item::Array(match value {
         rten::Value::FloatTensor(tensor) => array(tensor),
+        // The maximum of no truth values comes back as the lowest integer.
+        rten::Value::Int32Tensor(tensor) if integer == DType::Bool => {
+            array(tensor.map(|&truth| truth.max(0))).cast(integer)?
+        }
         rten::Value::Int32Tensor(tensor) => array(tensor).cast(integer)?,
         rten::Value::Int8Tensor(tensor) => array(tensor),
         rten::Value::UInt8Tensor(tensor) => array(tensor),

@@ -23,12 +23,22 @@ const LINE_BYTES: usize = 64;
 
 static AVX2_AT_MOST: AtomicBool = AtomicBool::new(false);
 
+#[cfg(test)]
+thread_local! {
+    /// Lets a test choose the instructions without disturbing the others.
+    pub static FORCED: std::cell::Cell<Option<Level>> = const { std::cell::Cell::new(None) };
+}
+
 /// Keeps the whole process off AVX-512, to check and time the AVX2 kernels on a CPU that has both.
 pub fn limit_to_avx2(limited: bool) {
     AVX2_AT_MOST.store(limited, Ordering::Relaxed);
 }
 
 pub fn level() -> Level {
+    #[cfg(test)]
+    if let Some(forced) = FORCED.get() {
+        return forced;
+    }
     let best = Level::new();
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     if AVX2_AT_MOST.load(Ordering::Relaxed) {

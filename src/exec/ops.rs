@@ -115,12 +115,13 @@ fn other(network: &Network, node: &Node) -> Op {
         "MatMul" => matmul::matmul,
         "MaxPool" | "AveragePool" => pool::pool,
         "GlobalAveragePool" | "ReduceMean" | "ReduceSum" => reduce::sum,
+        "ArgMax" | "ArgMin" => reduce::position_of_extreme,
         "Softmax" => normalize::softmax,
         "LayerNormalization" => normalize::layer_norm,
         "BatchNormalization" => normalize::batch_norm,
         "InstanceNormalization" | "GroupNormalization" => normalize::group_norm,
         "LRN" => normalize::response_norm,
-        "LSTM" | "GRU" | "RNN" if recurrent::is_usual(node) => recurrent::recur,
+        "LSTM" | "GRU" | "RNN" if recurrent::is_usual(network, node) => recurrent::recur,
         "Resize" | "Upsample" if node.text("coordinate_transformation_mode") != Some("tf_crop_and_resize") => {
             resize::resize
         }

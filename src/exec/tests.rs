@@ -7,6 +7,7 @@ mod speed;
 mod windows;
 
 use fastrand::Rng;
+use fearless_simd::Level;
 use ndarray::{ArrayD, ArrayViewD};
 
 use super::*;
@@ -59,18 +60,21 @@ fn try_node(op: &str, fed: &[Fed<'_>], attributes: &[(&str, Attribute)]) -> Resu
     Ok(Program::new(&builder.finish(&[output]))?.run(&sample(tensors), &mut ())?.remove(0))
 }
 
-/// The node's result, which must be the same bits under AVX2 as under the best instructions.
+/// The node's result, after a check that the CPU's lesser instruction sets agree with its best one.
 fn run_node(op: &str, fed: &[Fed<'_>], attributes: &[(&str, Attribute)]) -> Tensor {
-    static SWITCH: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let [narrow, best] = {
-        let _alone = SWITCH.lock();
-        [true, false].map(|limited| {
-            limit_to_avx2(limited);
-            try_node(op, fed, attributes)
-        })
+    let under = |level| {
+        kernels::FORCED.set(Some(level));
+        let result = try_node(op, fed, attributes);
+        kernels::FORCED.set(None);
+        result.unwrap()
     };
-    let best = best.unwrap();
-    assert!(narrow.unwrap() == best, "{op} {attributes:?} depends on the instruction set");
+    let best = under(Level::new());
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = Level::new().as_avx2() {
+        assert!(under(Level::Avx2(avx2)) == best, "{op} {attributes:?} gives other bits with AVX2");
+    }
+    // The baseline may lack fused multiply-add.
+    assert_close(&under(Level::baseline()), &doubles(&best), 1e-3, (op, "baseline"));
     best
 }
 

@@ -20,13 +20,25 @@ pub fn pad(call: &mut Call<'_>) -> Result<Outcome> {
     let (filler, mode) = (filler.cast(array.dtype)?, call.node.text("mode").unwrap_or("constant"));
     for (index, &given) in axes.iter().enumerate() {
         let (along, before, after) = (axis(given, array.rank())?, pads[index], pads[axes.len() + index]);
-        if before < 0 || after < 0 {
+        let crop = |array: Array| {
             let kept: Vec<_> = (-before.min(0)..array.shape()[along] as i64 + after.min(0)).collect();
-            array = gather(&array, along, &[kept.len()], &kept)?;
-        }
-        if before > 0 || after > 0 {
-            array = extend(&array, along, [before.max(0), after.max(0)], mode, &filler)?;
-        }
+            if before < 0 || after < 0 { gather(&array, along, &[kept.len()], &kept) } else { Ok(array) }
+        };
+        let grow = |array: Array| {
+            if before > 0 || after > 0 {
+                extend(&array, along, [before.max(0), after.max(0)], mode, &filler)
+            } else {
+                Ok(array)
+            }
+        };
+        // A crop may reach into constant padding, while the other modes repeat what the crop leaves.
+        array = if (before, after) == (0, 0) {
+            array
+        } else if mode == "constant" {
+            crop(grow(array)?)?
+        } else {
+            grow(crop(array)?)?
+        };
     }
     Ok(array.into())
 }
@@ -79,8 +91,10 @@ pub fn regroup(call: &mut Call<'_>) -> Result<Outcome> {
     };
     let (fewer, is_spreading) = (channels / (side * side), call.node.is("DepthToSpace"));
     // In storage order, which has the channels last.
+    let blocks = [batch, height / side, side, width / side, side, channels];
     let (split, order) = match call.node.text("mode") {
-        _ if !is_spreading => ([batch, height / side, side, width / side, side, channels], [0, 1, 3, 2, 4, 5]),
+        Some("CRD") if !is_spreading => (blocks, [0, 1, 3, 5, 2, 4]),
+        _ if !is_spreading => (blocks, [0, 1, 3, 2, 4, 5]),
         Some("CRD") => ([batch, height, width, fewer, side, side], [0, 1, 4, 2, 5, 3]),
         _ => ([batch, height, width, side, side, fewer], [0, 1, 3, 2, 4, 5]),
     };

@@ -9,10 +9,18 @@ use crate::tensor::Tensor;
 
 pub fn matmul(call: &mut Call<'_>) -> Result<Outcome> {
     let (left, right) = (call.input(0)?, call.input(1)?);
-    if !left.dtype.is_float() || right.count() == 0 {
-        return Ok(Outcome::Declined);
-    }
-    let (left, right) = (left.arranged(false)?, right.arranged(false)?);
+    // A vector counts as a row on the left and as a column on the right, and that axis is left out of the result.
+    let (has_rows, has_columns) = (left.rank() != 1, right.rank() != 1);
+    let left = if has_rows {
+        left.arranged(false)?.into_owned()
+    } else {
+        left.relabelled(Layout::standard([1, left.count()]))
+    };
+    let right = if has_columns {
+        right.arranged(false)?.into_owned()
+    } else {
+        right.relabelled(Layout::standard([right.count(), 1]))
+    };
     let ([left_batch @ .., height, depth], [right_batch @ .., same, width]) = (left.shape(), right.shape()) else {
         return Ok(Outcome::Declined);
     };
@@ -21,8 +29,19 @@ pub fn matmul(call: &mut Call<'_>) -> Result<Outcome> {
     }
     let (height, depth, width) = (*height, *depth, *width);
     let batch = Layout::standard(broadcast(left_batch, right_batch)?);
-    let layout = Layout::standard([&batch.shape[..], &[height, width]].concat());
-    layout.checked_count()?;
+    let own_axes = has_rows.then_some(height).into_iter().chain(has_columns.then_some(width));
+    let layout = Layout::standard(Vec::from_iter(batch.shape.iter().copied().chain(own_axes)));
+    if layout.checked_count()? == 0 || depth == 0 {
+        return Ok(Array::build(left.dtype, layout, |zeros, _| zeros.fill(0))?.into());
+    }
+    if !left.dtype.is_float() {
+        // rten keeps the axis of a vector in some cases.
+        return if has_rows && has_columns {
+            Ok(Outcome::Declined)
+        } else {
+            bail!("cannot multiply a vector of integers")
+        };
+    }
     let pairs = matrix_numbers(left_batch, &batch)?.into_iter().zip(matrix_numbers(right_batch, &batch)?);
 
     let (left, right) = (left.floats()?, right.floats()?);

@@ -7,16 +7,19 @@ use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome};
+use crate::exec::foreign::Foreign;
 use crate::exec::kernels::gemm::{Packed, Rows, Start, Strided};
 use crate::exec::kernels::pointwise::{Binary, Other, Unary};
-use crate::ir::Node;
+use crate::ir::{Network, Node};
 use crate::tensor::Tensor;
 
-/// Whether [`recur`] has the node's form. Peepholes, clipping and chosen activations are left to rten.
-pub fn is_usual(node: &Node) -> bool {
+/// Whether [`recur`] has the node's form. It has no peepholes, clipping or unusual activations.
+pub fn is_usual(network: &Network, node: &Node) -> bool {
     let known = ["hidden_size", "direction", "layout", "linear_before_reset"];
     let is_known = |name: &str| known.contains(&name) || (name == "input_forget" && node.int(name) == Some(0));
-    node.input(7).is_none() && node.attributes.iter().all(|(name, _)| is_known(name))
+    // rten loads a node that spells out the defaults, and no other. It would ignore the sequence lengths.
+    (node.input(7).is_none() && node.attributes.iter().all(|(name, _)| is_known(name)))
+        || Foreign::new(node, &network.opsets).is_ok()
 }
 
 /// Some gates' weights for one direction, and their bias.

@@ -1,12 +1,15 @@
-//! Sums and means along axes.
+//! Sums, means and the positions of extremes along axes.
+
+use std::cmp::Ordering;
 
 use itertools::Itertools;
 
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome, axis_set};
 use crate::exec::kernels::rows;
+use crate::tensor::Tensor;
 
 /// Sums or averages axes that are neighbours in one of the two layouts.
 pub fn sum(call: &mut Call<'_>) -> Result<Outcome> {
@@ -46,4 +49,37 @@ pub fn sum(call: &mut Call<'_>) -> Result<Outcome> {
         return Ok(sums.arranged(false)?.relabelled(Layout::standard(shape)).into());
     }
     Ok(Outcome::Declined)
+}
+
+/// ArgMax and ArgMin.
+pub fn position_of_extreme(call: &mut Call<'_>) -> Result<Outcome> {
+    fn positions<T: PartialOrd>(
+        data: &[T],
+        length: usize,
+        inner: usize,
+        better: Ordering,
+        prefers_last: bool,
+    ) -> Vec<i64> {
+        let of_line = |(block, start): (&[T], usize)| {
+            let order =
+                |index: usize, best: usize| block[start + index * inner].partial_cmp(&block[start + best * inner]);
+            let beats = |order: Ordering| order == better || (prefers_last && order.is_eq());
+            (1..length).fold(0, |best, index| if order(index, best).is_some_and(beats) { index } else { best }) as i64
+        };
+        data.chunks((length * inner).max(1)).cartesian_product(0..inner).map(of_line).collect()
+    }
+    let input = call.input(0)?.arranged(false)?;
+    let axis = call.axis(0, input.rank())?;
+    let (length @ 1.., (_, inner)) = (input.shape()[axis], input.layout.around(axis)) else {
+        bail!("axis {axis} is empty")
+    };
+    let better = if call.node.is("ArgMax") { Ordering::Greater } else { Ordering::Less };
+    let prefers_last = call.flag("select_last_index", false);
+    let found = match input.dtype.is_float() {
+        true => positions(&input.floats()?, length, inner, better, prefers_last),
+        false => positions(&input.integers()?, length, inner, better, prefers_last),
+    };
+    let mut shape = input.shape().to_vec();
+    shape.splice(axis..=axis, call.flag("keepdims", true).then_some(1));
+    Ok(Array::from(Tensor::from_vec(shape, found)).into())
 }

@@ -97,11 +97,12 @@ impl Scaling {
             "pytorch_half_pixel" | "align_corners" if self.output == 1 => 0.0,
             "half_pixel" | "pytorch_half_pixel" => centred,
             "half_pixel_symmetric" => centred + input / 2.0 * (1.0 - self.output as f32 / exact),
-            "align_corners" => {
-                // A ratio of sizes does not quite give the size back.
-                let length = if (exact - self.output as f32).abs() < 1e-3 { self.output as f32 } else { exact };
-                x * (input - 1.0) / (length - 1.0)
+            "align_corners" if (exact - self.output as f32).abs() > 1e-5 * exact => {
+                bail!(
+                    "cannot align corners at a length of {exact}, since versions of ONNX disagree on whether it is rounded first"
+                )
             }
+            "align_corners" => x * (input - 1.0) / (self.output - 1) as f32,
             "asymmetric" => x / self.scale,
             "tf_half_pixel_for_nn" => (x + 0.5) / self.scale,
             other => bail!("cannot resize by `{other}`"),

@@ -26,7 +26,11 @@ pub fn cast(call: &mut Call<'_>) -> Result<Outcome> {
         (None, Some(like)) => call.scope.program.dtypes[like.0].unwrap_or(call.input(1)?.dtype),
         (None, None) => bail!("`to` is missing"),
     };
-    Ok(call.input(0)?.cast(dtype)?.into())
+    let input = call.input(0)?;
+    if dtype.bits() == Some(4) && input.dtype != dtype {
+        bail!("cannot convert {} to {dtype}", input.dtype);
+    }
+    Ok(input.cast(dtype)?.into())
 }
 
 /// The same elements in the same order. Data that is stored channels last stays so while the channels do.

@@ -206,7 +206,7 @@ fn inputs_of_any_shape_give_a_result_or_an_error_that_names_the_node() {
     let ops = "Conv ConvTranspose Gemm MatMul Add PRelu MaxPool AveragePool GlobalAveragePool ReduceMean ReduceMax Softmax \
         LayerNormalization BatchNormalization InstanceNormalization LRN Transpose Concat Gather GatherND Slice Split Expand \
         Where Reshape Flatten Squeeze Unsqueeze ConstantOfShape Range Mod Equal Resize Pad Tile DepthToSpace SpaceToDepth \
-        NonMaxSuppression LSTM GRU TopK CumSum Trilu";
+        NonMaxSuppression LSTM GRU TopK ArgMax CumSum Trilu";
     let mut rng = Rng::with_seed(0);
     for op in ops.split_whitespace().flat_map(|op| [op; 150]) {
         let draw = |slot| {
@@ -234,6 +234,28 @@ fn a_tensor_past_the_limit_is_refused() {
     let (one, huge) = (Tensor::scalar(1f32), Tensor::vector(vec![1i64 << 40; 2]));
     let error = try_node("Expand", &[Fed::Live(&one, false), Fed::Constant(&huge)], &[]).unwrap_err();
     assert!(error.to_string().ends_with("is past the limit of 1073741824 elements"), "{error}");
+}
+
+#[test]
+fn edge_cases_give_the_standard_values() {
+    let floats = |shape: &[usize], values: &[f32]| Tensor::from_vec(shape, values.to_vec());
+    let run = |op, inputs: &[Tensor], attributes: &[_]| {
+        try_node(op, &inputs.iter().map(|input| Fed::Live(input, false)).collect::<Vec<_>>(), attributes).unwrap()
+    };
+    let tied = [floats(&[3], &[2.0, 1.0, 2.0])];
+    assert_eq!(run("ArgMax", &tied, &[]).to_i64(), [0]);
+    assert_eq!(run("ArgMax", &tied, &[("select_last_index", Attribute::Int(1))]).to_i64(), [2]);
+    assert_eq!(run("Sign", &[floats(&[2], &[0.0, -3.0])], &[]), floats(&[2], &[0.0, -1.0]));
+    assert_eq!(run("Pad", &[tied[0].clone(), Tensor::vector(vec![-4i64, 2])], &[]), floats(&[1], &[0.0]));
+    assert_eq!(run("MatMul", &[floats(&[2, 1, 3], &[1.0; 6]), tied[0].clone()], &[]), floats(&[2, 1], &[5.0; 2]));
+    let crossed = [&tied[0], &Tensor::scalar(5f32), &Tensor::scalar(3f32)].map(Tensor::clone);
+    assert_eq!(try_node("Clip", &crossed.each_ref().map(Fed::Constant), &[]).unwrap(), floats(&[3], &[3.0; 3]));
+
+    // With unit weights and no bias, one step gives tanh(x); the second step lies past the sequence's length.
+    let one = floats(&[1, 1, 1], &[1.0]);
+    let inputs =
+        [floats(&[2, 1, 1], &[20.0, -20.0]), one.clone(), one, floats(&[1, 2], &[0.0; 2]), Tensor::vector(vec![1i32])];
+    assert_eq!(run("RNN", &inputs, &[]), floats(&[2, 1, 1, 1], &[1.0, 0.0]));
 }
 
 #[test]

@@ -48,6 +48,7 @@ impl Observer for () {
 /// A network, ready to run. One run uses one thread; many threads can share a program.
 pub struct Program {
     schedules: BTreeMap<GraphId, Schedule>,
+    /// All but those that are only ever a layer's weights.
     constants: HashMap<ValueId, Item>,
     /// The declared type of every value.
     dtypes: Vec<Option<DType>>,
@@ -137,16 +138,13 @@ impl Program {
 
     /// Gives the steps that have yet to run new weights, a new bias or a new operand, of the same shape and type.
     pub fn set_constant(&mut self, value: ValueId, tensor: Tensor) {
-        self.constants.insert(value, Item::Array(tensor.into()));
-        for node in self.packers.get(&value).cloned().unwrap_or_default() {
-            self.release(node);
+        if let Some(constant) = self.constants.get_mut(&value) {
+            *constant = Item::Array(tensor.clone().into());
         }
-    }
-
-    /// Frees a linear node's packed weights. They are packed again if it runs again.
-    pub fn release(&mut self, node: NodeId) {
-        if let Some(layer) = self.layer_mut(node) {
-            layer.release();
+        for node in self.packers.get(&value).cloned().unwrap_or_default() {
+            if let Some(layer) = self.layer_mut(node) {
+                layer.set_weights(tensor.clone());
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use super::ops::Op;
 use crate::error::{Error, Result};
 use crate::ir::{GraphId, Network, Node, ValueId};
 
-/// Constants up to this many elements are aligned once. Larger ones are packed or read where they lie.
+/// Constants up to this many elements are aligned once. Larger ones are read where they lie.
 const SMALL_CONSTANT: usize = 1 << 14;
 
 /// How one graph runs.
@@ -58,8 +58,10 @@ pub fn compile(network: &Network) -> Result<Program> {
         collect_constants(&mut program, network, &schedule);
         for (position, step) in schedule.steps.iter().enumerate() {
             program.places.insert(step.node.id, (graph, position));
-            if let Op::Layer(layer) = &step.op {
-                program.packers.entry(layer.weights).or_default().push(step.node.id);
+            if let Op::Layer(layer) = &step.op
+                && let Some(weights) = step.node.input(layer.weight_slot())
+            {
+                program.packers.entry(weights).or_default().push(step.node.id);
             }
         }
         program.schedules.insert(graph, schedule);
@@ -69,7 +71,11 @@ pub fn compile(network: &Network) -> Result<Program> {
 }
 
 fn collect_constants(program: &mut Program, network: &Network, schedule: &Schedule) {
-    let read = schedule.steps.iter().flat_map(|step| step.node.input_values().map(|value| (value, &step.op)));
+    let read = schedule.steps.iter().flat_map(|Step { node, op, .. }| {
+        let slots =
+            (0..node.inputs.len()).filter(move |&slot| !matches!(op, Op::Layer(layer) if layer.weight_slot() == slot));
+        slots.filter_map(move |slot| Some((node.input(slot)?, op)))
+    });
     for (value, op) in read.chain(schedule.outputs.iter().map(|&value| (value, &Op::Control))) {
         let Some(tensor) = &network[value].constant else { continue };
         let item = program.constants.entry(value).or_insert_with(|| Item::Array(Array::from(tensor.clone())));

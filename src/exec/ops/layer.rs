@@ -1,8 +1,7 @@
 //! Convolutions and dense layers with constant weights, which are packed when they are first needed.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use itertools::iproduct;
 
@@ -19,16 +18,15 @@ use crate::exec::kernels::geometry::{Axis, Geometry};
 use crate::exec::kernels::sliding::{self, Fold};
 use crate::exec::kernels::{LANES, Sink, convolution, winograd};
 use crate::exec::schedule::Step;
-use crate::ir::{Linear, Network, Node, Padding, TFLITE_DOMAIN, Value, ValueId, Window};
-use crate::tensor::{ChannelAxis, DType};
+use crate::ir::{Linear, Network, Node, Padding, TFLITE_DOMAIN, Value, Window};
+use crate::tensor::{ChannelAxis, DType, Tensor};
 
 /// A linear node.
 pub struct Layer {
-    pub weights: ValueId,
     linear: Linear,
+    /// Given up once packed, so that weights which nothing else holds are in memory once.
+    stored: Mutex<Option<Tensor>>,
     packed: OnceLock<Weights>,
-    /// Some thread has begun to pack.
-    claimed: AtomicBool,
 }
 
 /// The weights as the layer's kernel wants them.
@@ -43,18 +41,23 @@ impl Layer {
     pub fn new(network: &Network, node: &Node) -> Option<Self> {
         let linear = network.linear(node)?;
         linear.window.as_ref().is_none_or(|window| window.kernel.len() <= 3).then_some(())?;
-        let weights = node.input(linear.weight_slot)?;
-        Some(Self { weights, linear, packed: OnceLock::new(), claimed: AtomicBool::new(false) })
+        let stored = Mutex::new(Some(network.constant_input(node, linear.weight_slot)?.clone()));
+        Some(Self { linear, stored, packed: OnceLock::new() })
     }
 
-    pub fn release(&mut self) {
-        (self.packed, self.claimed) = Default::default();
+    /// The input slot whose constant the layer keeps for itself.
+    pub fn weight_slot(&self) -> usize {
+        self.linear.weight_slot
+    }
+
+    pub fn set_weights(&mut self, stored: Tensor) {
+        (self.stored, self.packed) = (Mutex::new(Some(stored)), OnceLock::new());
     }
 
     pub fn run(&self, call: &mut Call<'_>) -> Result<Outcome> {
         let (input, geometry, layout) = self.locate(call.scope, call.node)?;
         let (input, bias) = (input.floats()?, self.bias(call.scope, call.node)?);
-        let weights = self.packed(call.scope, call.following)?;
+        let weights = self.packed(call.following);
         call.produce(layout, |sink| self.compute(weights, &geometry, &input, &bias, sink))
     }
 
@@ -87,7 +90,7 @@ impl Layer {
         let inputs = concatenate(&located.iter().map(flat).collect::<Vec<_>>(), 0)?;
         let mut results = Buffer::scratch(counts.iter().sum());
         if !results.is_empty() {
-            let (weights, bias) = (self.packed(scopes[0], following)?, self.bias(scopes[0], node)?);
+            let (weights, bias) = (self.packed(following), self.bias(scopes[0], node)?);
             self.compute(weights, &joint, &inputs.floats()?, &bias, &mut results);
         }
         let (results, mut start) = (Array::from_buffer(Layout::standard([results.len()]), results), 0);
@@ -184,26 +187,21 @@ impl Layer {
     }
 
     /// While another thread packs this layer, this one packs the layers that follow.
-    fn packed(&self, scope: Scope<'_>, following: &[Step]) -> Result<&Weights> {
-        let claim = |layer: &Self| !layer.claimed.swap(true, Ordering::Relaxed);
-        if let Some(weights) = self.packed.get() {
-            return Ok(weights);
-        }
-        if !claim(self) {
+    fn packed(&self, following: &[Step]) -> &Weights {
+        if self.packed.get().is_none() && !self.pack_unless_taken() {
             for step in following.iter().take(256).take_while(|_| self.packed.get().is_none()) {
-                if let Op::Layer(later) = &step.op
-                    && claim(later)
-                {
-                    later.pack_once(scope)?;
+                if let Op::Layer(later) = &step.op {
+                    later.pack_unless_taken();
                 }
             }
         }
-        self.pack_once(scope)
+        self.packed.wait()
     }
 
-    fn pack_once(&self, scope: Scope<'_>) -> Result<&Weights> {
-        let stored = scope.array(self.weights)?.bytes().as_chunks().0;
-        Ok(self.packed.get_or_init(|| pack(&self.linear, stored)))
+    /// Whether it was this call that packed the weights.
+    fn pack_unless_taken(&self) -> bool {
+        let stored = self.stored.lock().expect("nothing panics while taking").take();
+        stored.is_some_and(|stored| self.packed.set(pack(&self.linear, stored.bytes().as_chunks().0)).is_ok())
     }
 }
 
@@ -216,11 +214,8 @@ pub fn with_computed_weights(call: &mut Call<'_>) -> Result<Outcome> {
             alone[value] = Value::constant("", array.cast(DType::F32)?.to_tensor()?);
         }
     }
-    match (Layer::new(&alone, &node), alone.constant_input(&node, 1)) {
-        (Some(layer), Some(weights)) if call.input(0)?.dtype.is_float() => {
-            layer.packed.get_or_init(|| pack(&layer.linear, weights.bytes().as_chunks().0));
-            layer.run(call)
-        }
+    match Layer::new(&alone, &node) {
+        Some(layer) if call.input(0)?.dtype.is_float() => layer.run(call),
         _ => Ok(Outcome::Declined),
     }
 }

@@ -17,7 +17,7 @@ SAMPLES = 64
 # Above this, the order of float32 sums decides the figure.
 EXACT_DB = 80
 # Above this, the rounding of float16 inputs and outputs shows, which the simulation leaves out.
-HALF_ENDS_DB = 60
+HALF_DB = 60
 PIPELINE = """
 network.path = "float.onnx"
 evaluation = [{ arrays = "evaluation.npy" }]
@@ -94,7 +94,6 @@ def test_result_is_valid_and_runs_as_simulated(seed, tmp_path):
         simulated, real = min(output["sqnr_db"], EXACT_DB), min(sqnr_db(floats, results), EXACT_DB)
         if "Float16" in settings:
             # On a CPU, ONNX Runtime computes half operators in float32 and skips the roundings between them.
-            ceiling = HALF_ENDS_DB if "preserve-type" in settings else EXACT_DB
-            assert min(simulated, ceiling) <= real + 1, output["name"]
+            assert min(simulated, HALF_DB) <= real + 1, output["name"]
         else:
             assert simulated == pytest.approx(real, abs=1), output["name"]

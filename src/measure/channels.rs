@@ -10,9 +10,13 @@ use super::{Pass, Tokens, observe};
 use crate::error::Result;
 use crate::exec::{Observer, Program};
 use crate::ir::{Network, ValueId};
+use crate::plan::ranges;
 use crate::sample::Sample;
 use crate::scheme::Range;
 use crate::tensor::{ChannelAxis, View};
+
+/// A token whose largest value is more than this many times the median token's is not an ordinary one.
+const ORDINARY_PEAK: f32 = 2.0;
 
 /// One activation, channel by channel.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -142,12 +146,13 @@ impl Observer for Collector<'_> {
             rank: part.shape.len(),
             elements: 0,
         });
+        let is_sequence = part.shape.len() <= 3 && self.axes[&value] == ChannelAxis::Last;
         self.tokens.each_real(part, |real| {
+            if run == 1 && real.offset.is_multiple_of(channels) && real.data.len().is_multiple_of(channels) {
+                return if is_sequence { tally.add_tokens(real.data) } else { tally.add_rows(real.data, 1.0) };
+            }
             tally.elements += real.data.len();
             let [mins, maxes, sums, squares] = &mut tally.columns;
-            if run == 1 && real.offset.is_multiple_of(channels) && real.data.len().is_multiple_of(channels) {
-                return dispatch!(Level::new(), simd => add_rows(simd, real.data, mins, maxes, sums, squares));
-            }
             for (position, &x) in (real.offset..).zip(real.data) {
                 let channel = position / run % mins.len();
                 (mins[channel], maxes[channel]) = (mins[channel].min(x), maxes[channel].max(x));
@@ -158,14 +163,34 @@ impl Observer for Collector<'_> {
     }
 }
 
+impl Tally {
+    fn add_rows(&mut self, rows: &[f32], weight: f32) {
+        self.elements += if weight > 0.0 { rows.len() } else { 0 };
+        dispatch!(Level::new(), simd => add_rows(simd, rows, weight, &mut self.columns));
+    }
+
+    /// A transformer parks huge values on a few tokens. They set the ranges, but would also hide the
+    /// variance of all the other tokens, which is the signal that rounding must not drown.
+    fn add_tokens(&mut self, rows: &[f32]) {
+        let rows = rows.chunks_exact(self.columns[0].len());
+        let peaks: Vec<_> = rows.map(|row| (row, ranges::of_values(row).magnitude())).collect();
+        let mut sorted: Vec<_> = peaks.iter().map(|(_, peak)| *peak).collect();
+        sorted.sort_by(f32::total_cmp);
+        let most = sorted
+            .get(sorted.len() / 2)
+            .map_or(0.0, |median| crate::recover::scaling::knob("SINK", ORDINARY_PEAK) * median);
+        peaks.into_iter().for_each(|(row, peak)| self.add_rows(row, f32::from(peak <= most)));
+    }
+}
+
 #[simd]
-fn add_rows<S: Simd>(_: S, rows: &[f32], mins: &mut [f32], maxes: &mut [f32], sums: &mut [f32], squares: &mut [f32]) {
+fn add_rows<S: Simd>(_: S, rows: &[f32], weight: f32, [mins, maxes, sums, squares]: &mut [Vec<f32>; 4]) {
     for row in rows.chunks_exact(mins.len()) {
         for (&x, min, max, sum, square) in itertools::izip!(row, &mut *mins, &mut *maxes, &mut *sums, &mut *squares) {
             *min = if x < *min { x } else { *min };
             *max = if x > *max { x } else { *max };
-            *sum += x;
-            *square += x * x;
+            *sum += weight * x;
+            *square += weight * x * x;
         }
     }
 }

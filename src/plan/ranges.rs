@@ -16,8 +16,12 @@ const SIGMOID_REACH: f32 = 6.5;
 
 /// The least range that holds a constant's finite values.
 pub fn of_constant(constant: &Tensor) -> Range {
+    of_values(&constant.to_f32())
+}
+
+pub fn of_values(values: &[f32]) -> Range {
     let mut extent = Extent::default();
-    extent.add(&constant.to_f32());
+    extent.add(values);
     if extent.range.is_empty() { Range::of(0.0, 0.0) } else { extent.range }
 }
 

@@ -16,8 +16,9 @@ pub fn knob(name: &str, default: f32) -> f32 {
     std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
-/// About this many weights of a layer stand for all of them.
-const SAMPLED_WEIGHTS: usize = 1 << 16;
+/// The rows that stand for all of a layer's.
+const LARGEST_ROWS: usize = 8;
+const OTHER_ROWS: usize = 24;
 /// The widest ratio of two factors. Beyond it a channel is as good as dead, and its statistics are chance.
 const WIDEST_RATIO: f32 = 255.0;
 /// A channel that comes this close to a clamp's bound is taken to reach it on other samples.
@@ -45,10 +46,8 @@ struct Reader {
 
 struct SampledRows {
     grid: Grid,
-    /// Each row with the input channel of each of its columns.
-    rows: Vec<(Vec<f32>, std::ops::Range<usize>)>,
-    /// All rows over the sampled ones.
-    weight: f32,
+    /// Each with the input channels that it reads, and the number of rows that it stands for.
+    rows: Vec<(Vec<f32>, std::ops::Range<usize>, f32)>,
 }
 
 pub struct Model {
@@ -105,22 +104,31 @@ impl Reader {
 
     fn layer(linear: &Linear, grid: Option<Grid>, matrix: &Matrix<'_>, input: &Channels) -> Self {
         let (run, rows_per_group) = (linear.group_inputs(), linear.rows() / linear.groups());
-        let stride = if linear.groups() > 1 {
-            1
-        } else {
-            (linear.rows() * linear.columns()).div_ceil(SAMPLED_WEIGHTS).min(linear.rows().div_ceil(32))
+        let all = matrix.strip(0..linear.rows());
+        let row = |index: usize| {
+            (
+                &all[index * linear.columns()..][..linear.columns()],
+                index / rows_per_group * run..(index / rows_per_group + 1) * run,
+            )
         };
-        let sample =
-            |row: usize| (matrix.strip(row..row + 1), row / rows_per_group * run..(row / rows_per_group + 1) * run);
-        let rows = (0..linear.rows()).step_by(stride).map(sample).collect_vec();
-        let weight = linear.rows() as f32 / rows.len() as f32;
         let mut gains = vec![0.0; input.count()];
-        for (row, channels) in &rows {
+        for (row, channels) in (0..linear.rows()).map(row) {
             for tap in row.chunks_exact(run) {
-                gains[channels.clone()].iter_mut().zip(tap).for_each(|(gain, w)| *gain += weight * w * w);
+                gains[channels.clone()].iter_mut().zip(tap).for_each(|(gain, w)| *gain += w * w);
             }
         }
-        let weights = grid.map(|grid| SampledRows { grid, rows, weight });
+        // The rows with the largest weights lose the most, so they all count; a few others stand for the rest.
+        let by_size = (0..linear.rows())
+            .sorted_by_cached_key(|&index| std::cmp::Reverse(ranges::of_values(row(index).0).magnitude().to_bits()))
+            .collect_vec();
+        let (largest, rest) =
+            by_size.split_at(if linear.groups() > 1 { by_size.len() } else { by_size.len().min(LARGEST_ROWS) });
+        let runs = largest.chunks(1).chain(rest.chunks(rest.len().div_ceil(OTHER_ROWS).max(1)));
+        let sample = |run: &[usize]| {
+            let (row, channels) = row(run[run.len() / 2]);
+            (row.to_vec(), channels, run.len() as f32)
+        };
+        let weights = grid.map(|grid| SampledRows { grid, rows: runs.map(sample).collect() });
         Self { variances: input.variances().collect(), gains, is_channelwise: linear.is_depthwise(), weights }
     }
 
@@ -148,7 +156,7 @@ impl SampledRows {
         let powers = variances.iter().zip(factors).map(|(variance, factor)| variance / (factor * factor)).collect_vec();
         let (mut separate, mut widest, mut all_power) = (0.0, 0.0f32, 0.0);
         let (mut scaled, mut power) = (vec![0.0; self.grid.columns], vec![0.0; self.grid.columns]);
-        for (row, channels) in &self.rows {
+        for (row, channels, count) in &self.rows {
             let run = channels.len();
             for (scaled, power, tap) in
                 izip!(scaled.chunks_exact_mut(run), power.chunks_exact_mut(run), row.chunks_exact(run))
@@ -158,12 +166,12 @@ impl SampledRows {
             }
             for span in &self.grid.spans {
                 let step = self.grid.fit(&scaled[span.clone()], 0.0, [1.0; 2]).scale;
-                let power = lane_sum(&power[span.clone()], &power[span.clone()], |power, _| power);
+                let power = count * lane_sum(&power[span.clone()], &power[span.clone()], |power, _| power);
                 (separate, widest, all_power) = (separate + step * step * power, widest.max(step), all_power + power);
             }
         }
         let shared = self.grid.form.granularity == Granularity::Tensor;
-        self.weight / 12.0 * if shared { widest * widest * all_power } else { separate }
+        (if shared { widest * widest * all_power } else { separate }) / 12.0
     }
 }
 

@@ -11,5 +11,5 @@ pub use builder::Builder;
 pub use linear::{Linear, Padding, Window};
 pub use network::{Dim, Format, Graph, GraphId, Network, Value, ValueId};
 pub use node::{Attribute, Node, NodeId, OWN_DOMAIN, TFLITE_DOMAIN};
-pub use operators::{Kind, Operator};
+pub use operators::Kind;
 pub use wiring::Wiring;

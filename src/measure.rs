@@ -15,10 +15,10 @@ use crate::exec::{Observer, Program};
 use crate::progress::Progress;
 use crate::sample::{Sample, Samples};
 use crate::tensor::Tensor;
-pub use accuracy::{Comparison, Contest, decibels};
+pub use accuracy::{Contest, decibels};
 pub use channels::{Channels, channel_statistics};
 pub use padding::Tokens;
-pub use statistics::{Statistics, ValueStatistics};
+pub use statistics::Statistics;
 pub use tensor_errors::{TensorError, Watch};
 
 /// Some of a set's samples, as one task.

@@ -17,7 +17,7 @@ use crate::settings::{Settings, Strategy};
 use crate::target::{BiasType, Target};
 pub use solve::Quantization;
 pub use weights::{WeightForm, Weights};
-pub use wishes::{find_input, validate};
+pub use wishes::validate;
 
 /// Every decision about one network, each with its reason. It needs no data.
 #[derive(Debug, Clone, Default)]

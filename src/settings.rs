@@ -266,6 +266,12 @@ pub(crate) struct Methods {
     pub weight_scale_search: bool,
 }
 
+impl Methods {
+    pub(crate) fn changes_weights(self) -> bool {
+        self.refit || self.compensated_rounding || self.weight_scale_search
+    }
+}
+
 impl Quantize {
     pub(crate) fn methods(&self) -> Methods {
         let from = |effort, switch: Option<bool>| switch.unwrap_or(self.effort >= effort);

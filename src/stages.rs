@@ -19,7 +19,7 @@ use crate::target::Target;
 use crate::tensor::DType;
 use crate::{format, passes};
 pub use quantize::{Artifact, quantize};
-pub use refine::{Refined, refine, refine_after};
+pub use refine::{refine, refine_after};
 
 /// The first opset with a scale per channel.
 const PER_CHANNEL_OPSET: i64 = 13;

@@ -32,9 +32,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
 pub struct Target {
     #[serde(skip)]
     pub name: String,
-    /// The built-in target that supplies the keys left out.
-    #[serde(default)]
-    pub extends: Option<String>,
+
     pub format: Format,
     /// The schemes that it runs; the first is the default.
     pub schemes: Vec<Scheme>,
@@ -200,8 +198,10 @@ fn built_in(name: &str) -> Result<toml::Table> {
     with_base(text.parse().map_err(Error::new)?)
 }
 
-fn with_base(own: toml::Table) -> Result<toml::Table> {
-    let mut table = own.get("extends").and_then(toml::Value::as_str).map(built_in).transpose()?.unwrap_or_default();
+/// Fills in the keys left out from the built-in target that `extends` names.
+fn with_base(mut own: toml::Table) -> Result<toml::Table> {
+    let mut table =
+        own.remove("extends").map(|base| built_in(base.as_str().unwrap_or_default())).transpose()?.unwrap_or_default();
     table.extend(own);
     Ok(table)
 }

@@ -81,11 +81,8 @@ pub(super) fn refuse_non_finite(
 impl Contest<'_> {
     pub fn compare(&self, pass: &Pass<'_>) -> Result<Comparison> {
         let mut total = Comparison { tensors: vec![TensorError::default(); self.watches.len()], ..Default::default() };
-        pass.run(
-            self.reference.group_size(),
-            |first, samples| self.compare_group(first, samples),
-            |one| total.merge(one),
-        )?;
+        // Groups would run a little faster, but hold the draws of all their samples at once.
+        pass.run(1, |first, samples| self.compare_group(first, samples), |one| total.merge(one))?;
         Ok(total)
     }
 
@@ -189,7 +186,13 @@ impl Sums {
         sums.channels.extend([((1, by_second.len()), by_second), ((usize::MAX, by_last.len()), by_last)]);
 
         let classes = if shape.len() == 1 { floats.len() } else { shape.iter().skip(1).product() };
-        if classes > 1 && shape.iter().skip(1).filter(|&&size| size > 1).count() <= 1 && expected.dtype().is_float() {
+        // One score for each position, as detectors write it, is no row of classes.
+        let is_per_position = matches!(shape, [_, _, 1]);
+        if classes > 1
+            && !is_per_position
+            && shape.iter().skip(1).filter(|&&size| size > 1).count() <= 1
+            && expected.dtype().is_float()
+        {
             for (floats, actuals) in floats.chunks_exact(classes).zip(actuals.chunks_exact(classes)) {
                 let tops = [top_class(floats), top_class(actuals)];
                 add(&mut sums.ranked, [1, usize::from(tops[0] == tops[1])]);

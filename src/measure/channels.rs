@@ -114,7 +114,7 @@ impl Channels {
         let middle = magnitudes.len() / 2;
         let ordinary = *magnitudes.select_nth_unstable_by(middle, f32::total_cmp).1;
         let knob = crate::recover::scaling::knob;
-        let (inflate, prior) = (knob("INFLATE", 1.0), knob("PRIOR", 4.0));
+        let (inflate, prior) = (knob("INFLATE", 4.0), knob("PRIOR", 30.0));
         let expected = |channel: &Channel| {
             let firing = (channel.magnitudes.powi(2) / (channel.peaks[0] + channel.peaks[1])).max(1.0) as f32;
             let (seen, widening) = (seen(channel), 1.0 + inflate / firing.sqrt());

@@ -5,32 +5,37 @@ use std::collections::BTreeMap;
 use super::Tokens;
 use crate::exec::Observer;
 use crate::ir::ValueId;
-use crate::scheme::Params;
+use crate::scheme::{Params, Range};
+use crate::stats::Histogram;
 use crate::tensor::View;
 
 /// Elements drawn from one tensor of one sample.
-const DRAWN: usize = 4096;
+const DRAWN: usize = 2048;
 
 /// A value to compare, and how the quantized network rounds it, if it does.
 #[derive(Debug, Clone, Copy)]
 pub struct Watch {
     pub value: ValueId,
     pub params: Option<Params>,
+    /// Clipping beyond this is no error, since no reader can tell.
+    pub relevant: Range,
 }
 
 /// Sums of squares.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct TensorError {
     pub signal: f64,
     /// From rounding the float network's tensor.
     pub own: f64,
     /// From that and everything before it.
     pub accumulated: f64,
+    /// Of the float network's drawn elements.
+    pub histogram: Histogram,
 }
 
 /// Drawn elements, each with a tag of its position and layout so that only like is compared with like.
 pub(super) struct Draw {
-    drawn: BTreeMap<ValueId, Vec<(usize, f32)>>,
+    drawn: BTreeMap<ValueId, Vec<(u32, f32)>>,
     tokens: Tokens,
 }
 
@@ -41,13 +46,15 @@ impl Draw {
 
     pub fn errors(&self, quantized: &Self, watches: &[Watch]) -> Vec<TensorError> {
         let of_watch = |watch: &Watch| {
-            let round = |x: f32| f64::from(watch.params.map_or(x, |params| params.dequantize(params.quantize(x))));
+            let told = |x: f32| f64::from(x.max(watch.relevant.min).min(watch.relevant.max));
+            let round = |x: f32| told(watch.params.map_or(x, |params| params.dequantize(params.quantize(x))));
             let mut error = TensorError::default();
             let pairs = self.drawn[&watch.value].iter().zip(&quantized.drawn[&watch.value]);
             for (&(_, float), &(_, actual)) in pairs.filter(|(a, b)| a.0 == b.0 && a.1.is_finite() && b.1.is_finite()) {
-                error.signal += f64::from(float).powi(2);
-                error.own += (f64::from(float) - round(float)).powi(2);
-                error.accumulated += (f64::from(float) - round(actual)).powi(2);
+                error.signal += told(float).powi(2);
+                error.own += (told(float) - round(float)).powi(2);
+                error.accumulated += (told(float) - round(actual)).powi(2);
+                error.histogram.add(&[float]);
             }
             error
         };
@@ -67,7 +74,9 @@ impl Observer for Draw {
         let stride = (count.div_ceil(DRAWN)..).find(|&stride| greatest_common_divisor(stride, count) == 1).unwrap_or(1);
         self.tokens.each_real(part, |real| {
             let positions = (real.offset.next_multiple_of(stride)..real.offset + real.data.len()).step_by(stride);
-            drawn.extend(positions.map(|at| (2 * at + usize::from(part.channels_last), real.data[at - real.offset])));
+            drawn.extend(
+                positions.map(|at| ((2 * at + usize::from(part.channels_last)) as u32, real.data[at - real.offset])),
+            );
         });
     }
 }
@@ -77,6 +86,7 @@ impl std::ops::AddAssign for TensorError {
         self.signal += other.signal;
         self.own += other.own;
         self.accumulated += other.accumulated;
+        self.histogram.merge(&other.histogram);
     }
 }
 

@@ -296,6 +296,6 @@ fn added_bias(site: &Site<'_>, plan: &Plan, node: &Node, linear: &Linear) -> Opt
     let bias_slot = usize::from(slot == 0);
     let bias = site.network.constant_input(add, bias_slot)?;
     let per_channel = bias.count() == linear.rows() && bias.shape().last() == Some(&linear.rows());
-    (add.kind() == Kind::Add && plan.compute(add) == Compute::Float && per_channel)
+    (add.kind() == Kind::Add && plan.compute(add) == Compute::Float && per_channel && !applies_mask(site, add))
         .then_some(((add.id, bias_slot), add.input(bias_slot)?))
 }

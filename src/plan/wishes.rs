@@ -190,7 +190,7 @@ fn changes_nodes(rule: &Override) -> bool {
 }
 
 /// An input by name, in any entry, or by its position in the main one.
-pub fn find_input(network: &Network, id: &InputId) -> Result<ValueId> {
+fn find_input(network: &Network, id: &InputId) -> Result<ValueId> {
     let inputs = &network.main().inputs;
     let in_signature =
         |input: ValueId| (network.format == Format::Tflite).then(|| tflite::signature_name(&network[input]))?;

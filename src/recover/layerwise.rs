@@ -42,7 +42,9 @@ impl Layerwise<'_> {
     pub fn correct(&self, quantization: &mut Quantization) -> Result<Program> {
         let simulation = Simulation::new(self.network, self.plan, quantization);
         let mut program = Program::new(&simulation.network)?;
-        let Simulation { layers: simulated, .. } = { simulation };
+        // The program lets go of each layer's weights once it has packed them, which only helps if we do too.
+        let Simulation { network, layers: simulated } = simulation;
+        drop(network);
         self.pass.progress.begin(self.pass.task, self.plan.layers.len());
         for &entry in &self.network.entries {
             let is_plain = |(_, layer): &(&Node, &Layer)| !layer.is_table && !layer.linear.is_transposed();
@@ -63,7 +65,7 @@ impl Layerwise<'_> {
                 let inputs = node.input(layer.linear.input_slot).zip(ids.input).map(<[ValueId; 2]>::from);
                 if let Some(observed) = inputs.and_then(|inputs| self.observe(layer, inputs, &pairs)) {
                     let restored = self.correct_layer(node, layer, &observed, quantization)?;
-                    if self.changes_weights() {
+                    if self.methods.changes_weights() {
                         program.set_constant(ids.weight, layer.linear.to_stored(&Tensor::vector(restored)));
                     }
                     if let Some(bias) = ids.bias {
@@ -74,10 +76,6 @@ impl Layerwise<'_> {
             }
         }
         Ok(program)
-    }
-
-    fn changes_weights(&self) -> bool {
-        self.methods.refit || self.methods.compensated_rounding || self.methods.weight_scale_search
     }
 
     /// For each layer, the samples that can be held from there to the end.
@@ -91,7 +89,7 @@ impl Layerwise<'_> {
         let mut bytes = layers.iter().map(held_at).collect::<Result<Vec<_>>>()?;
         (1..bytes.len()).rev().for_each(|layer| bytes[layer - 1] = bytes[layer - 1].max(bytes[layer]));
         // The drawn patches take the rest.
-        let budget = if self.changes_weights() { self.budget_bytes / 4 * 3 } else { self.budget_bytes };
+        let budget = if self.methods.changes_weights() { self.budget_bytes / 4 * 3 } else { self.budget_bytes };
         Ok(bytes.into_iter().map(|bytes| (budget / bytes.max(1)).max(1)).collect())
     }
 
@@ -123,7 +121,7 @@ impl Layerwise<'_> {
         let width = linear.columns() * linear.groups();
         let affordable = self.budget_bytes / 4 / (2 * width * size_of::<f32>());
         let wanted = (PATCHES_PER_COLUMN * linear.columns()).max(LEAST_PATCHES).min(affordable);
-        let quota = if self.changes_weights() { wanted.div_ceil(pairs.len().max(1)) } else { 0 };
+        let quota = if self.methods.changes_weights() { wanted.div_ceil(pairs.len().max(1)) } else { 0 };
         let of_side = |seed: usize, pair: &Pair, side: usize| {
             let (shape, data) = pair.states[side].rows(inputs[side], linear.channels)?;
             let rank = linear.window.as_ref().map_or(0, |window| window.kernel.len());
@@ -165,7 +163,7 @@ impl Layerwise<'_> {
         let matrix = Matrix::stored(linear, layer.float_weights(self.network));
         let bias = layer.float_bias(self.network);
         let corrects_bias = self.methods.bias_correction && layer.bias_site.is_some();
-        if self.changes_weights() {
+        if self.methods.changes_weights() {
             let mut floors = quantization.scale_floors(self.plan, node, bias.as_deref());
             grid.level(&matrix, &mut floors);
             let weights = requantize(layer, &matrix, &floors, observed, self.methods, corrects_bias)?;

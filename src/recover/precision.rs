@@ -62,7 +62,7 @@ pub fn rank(
     let firsts = (0..culprits.len()).step_by(length);
     let mut runs =
         firsts.map(|first| measure(first..culprits.len().min(first + length))).collect::<Result<Vec<_>>>()?;
-    for _ in 0..super::scaling::knob("HALVINGS", HALVINGS as f32) as usize {
+    for _ in 0..HALVINGS {
         let divisible = (0..runs.len()).filter(|&index| runs[index].1.len() > 1);
         let Some(worst) = divisible.max_by(|&a, &b| runs[a].0.total_cmp(&runs[b].0)) else { break };
         let (_, run) = runs.swap_remove(worst);
@@ -70,9 +70,6 @@ pub fn rank(
         runs.extend([measure(run.start..middle)?, measure(middle..run.end)?]);
     }
     for (harm, run) in runs {
-        if super::scaling::knob("TRACE", 0.0) > 0.0 {
-            eprintln!("run {run:?} {:.1}", -10.0 * harm.log10());
-        }
         let share = |culprit: &Culprit| local(culprit.noise) + 1e-12;
         let total: f64 = culprits[run.clone()].iter().map(share).sum();
         culprits[run].iter_mut().for_each(|culprit| culprit.harm = harm * share(culprit) / total);

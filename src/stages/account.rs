@@ -10,10 +10,12 @@ use super::refine::Refined;
 use crate::ir::{Kind, Network, Node, NodeId, ValueId, Wiring};
 use crate::measure::{Statistics, TensorError, decibels};
 use crate::plan::{Compute, EncodingId, Layer, Plan};
-use crate::record::{NodeRecord, RangeRecord, Record, Role, TensorRecord};
+use crate::record::{Bars, NodeRecord, RangeRecord, Record, Role, TensorRecord};
 use crate::scheme::{Range, Scheme};
 use crate::settings::{Activations, Granularity, Method, Strategy};
+use crate::stats::Histogram;
 use crate::target::BiasType;
+use crate::tensor::Tensor;
 
 const BARS: usize = 48;
 
@@ -164,6 +166,9 @@ pub(super) fn measured(refined: &Refined, attempt: &Attempt) -> Record {
             non_finite.iter().take(3).join(", ")
         ));
     }
+    if !plan.quantizes_anything() {
+        record.notes.push("Nothing is quantized: every node stays float.".to_owned());
+    }
     record.notes.extend(refined.reference.as_ref().and_then(|reference| reference.note.clone()));
     Record { accuracy: attempt.accuracy.clone(), ..record }
 }
@@ -211,6 +216,18 @@ fn settings(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> {
         _ => !(key.starts_with("optimize.") && value == "true"),
     });
     lines
+}
+
+fn bars(histogram: &Histogram) -> Option<Bars> {
+    Some(histogram.bars(histogram.bins().map(|(bin, _)| bin).reduce(Range::union)?, BARS))
+}
+
+/// From an even draw of a float32 constant's elements.
+fn bars_of_constant(constant: &Tensor) -> Option<Bars> {
+    let drawn = constant.bytes().as_chunks().0.iter().step_by((constant.count() / 2048) | 1);
+    let mut histogram = Histogram::default();
+    drawn.for_each(|bytes| histogram.add(&[f32::from_le_bytes(*bytes)]));
+    bars(&histogram)
 }
 
 struct Account<'a> {
@@ -305,9 +322,13 @@ impl Account<'_> {
                     offset: quantization.map(|solved| solved[id].offset),
                     own_db: error.map(|error| decibels(error.signal, error.own)),
                     accumulated_db: error.map(|error| decibels(error.signal, error.accumulated)),
-                    histogram: statistics
-                        .filter(|s| !s.extent.range.is_empty())
-                        .and_then(|s| Some(s.histogram.as_ref()?.bars(s.extent.range, BARS))),
+                    histogram: match &self.network[value].constant {
+                        Some(constant) => quantization.and_then(|_| bars_of_constant(constant)),
+                        None => statistics
+                            .and_then(|all| all.histogram.as_deref())
+                            .or(error.map(|error| &error.histogram))
+                            .and_then(bars),
+                    },
                     ..line(
                         &self.network[value].name,
                         role,
@@ -330,6 +351,7 @@ impl Account<'_> {
                     range: weights.map(|weights| weights.range),
                     scale: weights.map(|weights| weights.scales()),
                     offset: weights.filter(|_| !form.zero_points).map(|_| 0),
+                    histogram: weights.and_then(|_| bars_of_constant(self.network[*weight].constant.as_ref()?)),
                     own_db: weights.map(|weights| decibels(weights.power[0], weights.power[1])),
                     ..line(
                         &self.network[*weight].name,

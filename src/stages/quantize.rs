@@ -21,6 +21,9 @@ const GLANCE: usize = 8;
 const CLOSE_LOOK: usize = 64;
 /// Under this SQNR, a glance is not enough to say that a network is sound.
 const DOUBTFUL_DB: f64 = 11.0;
+/// Under this SQNR, corrections are checked against doing without, and dropped if that is clearly better.
+const NOISY_DB: f64 = 14.0;
+const CLEAR_GAIN_DB: f64 = 1.0;
 /// Multiplications per sample below which a close look costs nothing to speak of.
 const SMALL_WORK: f64 = 2e7;
 
@@ -31,6 +34,7 @@ pub struct Artifact {
 }
 
 /// One plan, solved and measured.
+#[derive(Clone)]
 pub(super) struct Attempt {
     pub plan: Plan,
     pub quantization: Quantization,
@@ -56,27 +60,31 @@ pub(super) fn nearest(refined: &Refined, plan: &Plan) -> Result<Quantization> {
 }
 
 pub(super) fn attempt(refined: &Refined, plan: Plan, context: &Context<'_>) -> Result<Attempt> {
-    let mut attempt = Attempt { quantization: nearest(refined, &plan)?, plan, accuracy: None, errors: BTreeMap::new() };
-    let Some(float) = refined.runnable() else { return Ok(attempt) };
+    let quantization = nearest(refined, &plan)?;
+    let mut plain = Attempt { plan, quantization, accuracy: None, errors: BTreeMap::new() };
+    let Some(float) = refined.runnable() else { return Ok(plain) };
     let settings = &refined.optimized.settings.quantize;
     let methods = settings.methods();
-    let corrects =
-        methods.bias_correction || methods.refit || methods.compensated_rounding || methods.weight_scale_search;
-    let simulation = match context.calibration.filter(|_| corrects && refined.table.is_none()) {
-        Some(samples) => {
-            let count = samples.count().min(crate::recover::scaling::knob(
-                "NCORR",
-                CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)] as f32,
-            ) as usize);
-            let pass = Pass { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
-            let (network, budget_bytes) = (&float.network, settings.memory_budget_bytes());
-            Layerwise { network, float: &float.program, plan: &attempt.plan, methods, budget_bytes, pass }
-                .correct(&mut attempt.quantization)?
+    let corrects = methods.bias_correction || methods.changes_weights();
+    let mut corrected = None;
+    if let Some(samples) = context.calibration.filter(|_| corrects && refined.table.is_none()) {
+        let count = samples.count().min(CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)]);
+        let pass = Pass { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
+        let (network, budget_bytes) = (&float.network, settings.memory_budget_bytes());
+        let mut attempt = plain.clone();
+        let simulation = Layerwise { network, float: &float.program, plan: &attempt.plan, methods, budget_bytes, pass }
+            .correct(&mut attempt.quantization)?;
+        attempt.measure(refined, &simulation, context, None)?;
+        if attempt.worst_db() >= NOISY_DB {
+            return Ok(attempt);
         }
-        None => Program::new(&Simulation::new(&float.network, &attempt.plan, &attempt.quantization).network)?,
-    };
-    attempt.measure(refined, &simulation, context)?;
-    Ok(attempt)
+        corrected = Some(attempt);
+    }
+    // Where noise has weakened sparse features, restoring each layer's mean can weaken them further.
+    let simulation = Program::new(&Simulation::new(&float.network, &plain.plan, &plain.quantization).network)?;
+    let same_samples = corrected.as_ref().and_then(|attempt| Some(attempt.accuracy.as_ref()?.samples));
+    plain.measure(refined, &simulation, context, same_samples)?;
+    Ok(corrected.filter(|attempt| attempt.worst_db() + CLEAR_GAIN_DB > plain.worst_db()).unwrap_or(plain))
 }
 
 /// The evaluation samples or else the last of the calibration samples, which corrections have seen least.
@@ -99,12 +107,28 @@ impl Refined {
 }
 
 impl Attempt {
-    fn measure(&mut self, refined: &Refined, simulation: &Program, context: &Context<'_>) -> Result<()> {
+    fn worst_db(&self) -> f64 {
+        self.accuracy
+            .iter()
+            .flat_map(|accuracy| &accuracy.outputs)
+            .map(|output| output.sqnr_db)
+            .fold(f64::INFINITY, f64::min)
+    }
+
+    /// Without a `count`, takes as many samples as the settings and the result call for.
+    fn measure(
+        &mut self,
+        refined: &Refined,
+        simulation: &Program,
+        context: &Context<'_>,
+        count: Option<usize>,
+    ) -> Result<()> {
         let limits = &refined.optimized.settings.accuracy;
         let keys = account::watched(&refined.network, &self.plan);
         let watch = |&(value, encoding): &(ValueId, Option<EncodingId>)| Watch {
             value,
             params: encoding.map(|id| self.quantization[id]),
+            relevant: refined.relevant(value),
         };
         let watches: Vec<_> = keys.iter().map(watch).collect();
         let Some(contest) = refined.contest(simulation, &watches) else { return Ok(()) };
@@ -116,11 +140,11 @@ impl Attempt {
                 .map(|node| account::work(&refined.network, node, refined.statistics.as_ref()))
                 .sum::<f64>()
                 < SMALL_WORK;
-        let mut count = match held_out {
+        let mut count = count.unwrap_or(match held_out {
             true => usize::MAX,
             false if is_small || limits.are_set() && !limits.accept_anything() => CLOSE_LOOK,
             false => GLANCE,
-        };
+        });
         while let Some(pass) = check_pass(context, "Checking accuracy", count) {
             let comparison = contest.compare(&pass)?;
             let accuracy =

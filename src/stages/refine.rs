@@ -16,7 +16,7 @@ use crate::settings::{Effort, Method, Strategy};
 use crate::stats::{Choice, choose_range};
 
 /// The samples that channel scaling looks at, below `best` effort.
-const SCALING_SAMPLES: usize = 32;
+const SCALING_SAMPLES: usize = 128;
 
 /// A network with its ranges.
 pub struct Refined {
@@ -99,8 +99,7 @@ impl Refined {
 
     fn scale_channels(&mut self, samples: &dyn Samples, context: &Context<'_>) -> Result<()> {
         let quantize = &self.optimized.settings.quantize;
-        let Some(reference) =
-            self.reference.as_ref().filter(|r| r.note.is_none() && quantize.methods().channel_scaling)
+        let Some(reference) = self.reference.as_ref().filter(|r| !r.is_cut && quantize.methods().channel_scaling)
         else {
             return Ok(());
         };
@@ -137,7 +136,7 @@ impl Refined {
         let activations =
             activations.filter(|&value| self.network[value].is_f32() && self.network[value].constant.is_none());
         // Behind an operator that cannot run, overrides have supplied what the plan needs.
-        let is_cut = self.reference.as_ref().is_some_and(|reference| reference.note.is_some());
+        let is_cut = self.reference.as_ref().is_some_and(|reference| reference.is_cut);
         let is_unmeasured =
             |value: &ValueId| statistics.extent(*value).is_none() && !self.plan.pins.contains_key(value);
         self.findings.unmeasured = activations.filter(is_unmeasured).filter(|_| !is_cut).collect();
@@ -149,8 +148,30 @@ impl Refined {
             self.scaling.scaled.get(&value).copied().unwrap_or_else(|| ranges::relevant(&self.network, &wiring, value))
         };
         self.relevant = (0..self.network.values.len()).map(ValueId).map(relevant).collect();
+        self.refuse_raw_pixels(&statistics)?;
         self.statistics = Some(statistics);
         Ok(())
+    }
+
+    /// An override wins over the samples, but not one that shows they were never normalized.
+    fn refuse_raw_pixels(&self, statistics: &Statistics) -> Result<()> {
+        let inputs = self.network.entries.iter().flat_map(|&entry| &self.network[entry].inputs);
+        for &input in inputs.filter(|_| !self.optimized.settings.accuracy.accept_anything()) {
+            let Some((pin, seen)) = self.plan.pins.get(&input).zip(statistics.extent(input)) else { continue };
+            if seen.min >= 0.0 && (100.0..=255.0).contains(&seen.max) && pin.range.magnitude() < 5.0 {
+                let (name, Range { min, max }) = (&self.network[input].name, pin.range);
+                let message =
+                    format!("the samples of `{name}` look like pixels of 0..255, but its range is {min}..{max}");
+                let help = "normalize the samples as the network expects (`divide`, `mean`, `std`), or write `range = [0, 255]`";
+                return Err(Error::new(message).with_help(help).at_key(format!("override.{}.range", pin.index)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The interval outside which no reader can tell that a value was clipped.
+    pub(super) fn relevant(&self, value: ValueId) -> Range {
+        self.relevant.get(value.0).copied().unwrap_or(ranges::UNBOUNDED)
     }
 
     fn keep_overflows_in_float32(&mut self) -> Result<()> {
@@ -180,7 +201,7 @@ impl Refined {
         }
         let settings = &self.optimized.settings;
         let is_aware = settings.method() == Method::Mse && !scheme.is_16_bit_integer();
-        let relevant = if is_aware { self.relevant[value.0] } else { ranges::UNBOUNDED };
+        let relevant = if is_aware { self.relevant(value) } else { ranges::UNBOUNDED };
         let choice = Choice { method: settings.method(), percentile: settings.refine.percentile, scheme, relevant };
         let range = choose_range(histogram, extent, &choice);
         self.chosen.lock().expect("no thread panicked").insert((value, scheme), range);

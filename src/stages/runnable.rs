@@ -16,17 +16,27 @@ pub struct Runnable {
     pub program: Program,
     /// Says what was cut off, if anything.
     pub note: Option<String>,
+    /// `network` lacks nodes of the one that it was made from.
+    pub is_cut: bool,
 }
 
 impl Runnable {
     pub fn whole(network: Network) -> Result<Self> {
-        Ok(Self { program: Program::new(&network)?, network, note: None })
+        Ok(Self { program: Program::new(&network)?, network, note: None, is_cut: false })
     }
 
     /// Cuts the network off before such operators, unless ranges behind them are to be measured.
     pub fn new(network: &Network, plan: &Plan, measures_ranges: bool) -> Result<Self> {
         let refusal = match Self::whole(network.clone()) {
-            Ok(whole) => return Ok(whole),
+            Ok(whole)
+                if network.entries.iter().all(|&entry| whole.program.outputs(entry) == network[entry].outputs) =>
+            {
+                return Ok(whole);
+            }
+            Ok(whole) => {
+                let note = "Accuracy was measured before the network's last operators, which cannot be executed.";
+                return Ok(Self { note: Some(note.to_owned()), ..whole });
+            }
             Err(refusal) => refusal.at_key("network.path"),
         };
         let (part, behind) = cut(network);
@@ -37,7 +47,7 @@ impl Runnable {
             return Err(ways_forward(refusal, network, &missing));
         }
         let note = format!("Only the part of the network that can be executed was measured, since {refusal}.");
-        Ok(Self { note: Some(note), ..Self::whole(part)? })
+        Ok(Self { note: Some(note), is_cut: true, ..Self::whole(part)? })
     }
 }
 

@@ -46,14 +46,11 @@ pub(super) fn meet_limits(refined: &Refined, first: Attempt, context: &Context<'
     let Some(miss) = missed(&first, if limits.are_set() { margin } else { 0.0 }) else {
         return Ok(Outcome { attempt: first, raised: Vec::new(), shortfall: None });
     };
-    let search = Search { refined, context, first: &first, culprits: rank(refined, &first, context)? };
-    if crate::recover::scaling::knob("TRACE", 0.0) > 1.0 {
-        for c in search.culprits.iter().sorted_by(|a, b| b.harm.total_cmp(&a.harm)).take(60) {
-            eprintln!("harm {:.1} {}", -10.0 * c.harm.log10(), search.name(c.noise));
-        }
-        std::process::exit(0);
+    let mut search = Search { refined, context, first: &first, culprits: rank(refined, &first, context)? };
+    let mut found = search.fewest(&miss, |attempt| missed(attempt, margin))?;
+    if let Some(found) = found.as_mut().filter(|(_, attempt)| missed(attempt, margin).is_none()) {
+        search.take_back(found, |attempt| missed(attempt, margin).is_none())?;
     }
-    let found = search.fewest(&miss, |attempt| missed(attempt, margin))?;
     let raised = found.as_ref().map_or_else(Vec::new, |(count, _)| search.pins(*count));
     let at_fault = search.culprits.iter().take(found.as_ref().map_or(3, |(count, _)| *count).clamp(1, 8));
     let at_fault = at_fault.map(|culprit| format!("`{}`", search.name(culprit.noise))).unique().join(", ");
@@ -151,6 +148,25 @@ impl Search<'_> {
             }
         }
         Ok(best)
+    }
+
+    /// The last culprit raised may have made earlier ones needless. Tries the least harmful of them.
+    fn take_back(&mut self, (count, best): &mut (usize, Attempt), passes: impl Fn(&Attempt) -> bool) -> Result<()> {
+        let earlier = self.culprits[..*count - 1].iter().sorted_by(|a, b| a.harm.total_cmp(&b.harm));
+        for noise in earlier.map(|culprit| culprit.noise).take(TRIMMINGS).collect_vec() {
+            let (before, order) = (self.raised(*count).len(), self.culprits.clone());
+            self.culprits.retain(|culprit| culprit.noise != noise);
+            if self.raised(*count - 1).len() < before {
+                let tried = attempt(self.refined, self.plan(*count - 1)?, self.context)?;
+                if !passes(&tried) {
+                    self.culprits = order;
+                    continue;
+                }
+                *best = tried;
+            }
+            *count -= 1;
+        }
+        Ok(())
     }
 
     /// How many culprits should be raised to leave a share of the harm that the first `raised` leave.

@@ -270,7 +270,7 @@ impl Model {
             self.candidates().into_iter().map(|raw| self.feasible(raw)).map(|factors| (self.error(&factors), factors));
         let (after, factors) = scored.min_by(|a, b| a.0.total_cmp(&b.0))?;
         // Each multiplication costs time at inference, so it has to buy an absolute gain.
-        let price = knob("GAIN", LEAST_GAIN) * before + self.multiplications as f32 * knob("PRICE", 3e-4);
+        let price = knob("GAIN", LEAST_GAIN) * before + self.multiplications as f32 * knob("PRICE", 1e-4);
         if knob("TRACE", 0.0) > 0.0 {
             eprintln!(
                 "group c={} points={} readers={} muls={} before={:.1} after={:.1} {}",

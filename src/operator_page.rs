@@ -6,8 +6,9 @@ use std::{env, fs};
 use itertools::Itertools;
 
 use crate::exec;
+use crate::ir::operators::Operator;
 use crate::ir::operators::{StaticRange, onnx, tflite};
-use crate::ir::{Attribute, Format, Kind, Network, Operator, ValueId};
+use crate::ir::{Attribute, Format, Kind, Network, ValueId};
 
 const REGENERATE: &str = "UPDATE_DOCS=1 cargo test --lib operator_page";
 

@@ -124,7 +124,7 @@ table! {
         /// Search each weight scale for the least error. On at `best` effort.
         weight_scale_search: Option<bool> = None,
         /// Mebibytes of activations that the accuracy methods may hold.
-        /// The default is 1536 at `best` effort, otherwise 128.
+        /// The default is 1536 at `best` effort, otherwise 64.
         memory_budget_mib: Option<usize> = None,
     }
 }
@@ -285,7 +285,7 @@ impl Quantize {
     }
 
     pub(crate) fn memory_budget_bytes(&self) -> usize {
-        let by_effort = if self.effort == Effort::Best { 1536 } else { 128 };
+        let by_effort = if self.effort == Effort::Best { 1536 } else { 64 };
         self.memory_budget_mib.unwrap_or(by_effort).saturating_mul(1 << 20)
     }
 }

@@ -10,7 +10,7 @@ use super::npy::{Array, ArrayFile};
 use super::source::{Column, Source};
 use super::store::Spool;
 use super::{Reader, files, in_parallel, labels};
-use crate::error::{Error, Result, bail, nearest};
+use crate::error::{Error, Result, nearest};
 use crate::sample::Sample;
 use crate::tensor::Tensor;
 
@@ -110,7 +110,10 @@ impl Part {
         let counts = arrays.iter().zip(&indices).filter_map(|((array, cut), &index)| Some((cut.count(array)?, index)));
         let counts = counts.collect_vec();
         if let Some(((a, first), (b, second))) = counts.iter().tuple_windows().find(|(a, b)| a.0 != b.0) {
-            bail!("{} has {a} samples, but `{}` has {b}", file.title(*first), file.names[*second]);
+            let message = format!("{} has {a} samples, but `{}` has {b}", file.title(*first), file.names[*second]);
+            return Err(
+                Error::new(message).with_help("the first axis counts samples; for a single sample, add an axis of 1")
+            );
         }
         let count = counts.first().map_or(1, |&(count, _)| count);
         if let Some(shape) = labels.as_ref().map(Array::shape)

@@ -18,6 +18,11 @@ use crate::tensor::{ChannelAxis, View};
 /// A token whose largest value is more than this many times the median token's is not an ordinary one.
 const ORDINARY_PEAK: f32 = 2.0;
 
+/// A reach seen in one sample is widened by this many times itself, and less as more samples confirm it.
+const WIDENING: f32 = 4.0;
+/// A channel that fired in no more samples than this is taken to reach as far as an ordinary one.
+const FEW_FIRINGS: f32 = 5.5;
+
 /// One activation, channel by channel.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Channels {
@@ -113,12 +118,10 @@ impl Channels {
         let mut magnitudes: Vec<_> = self.channels.iter().map(|channel| seen(channel).magnitude()).collect();
         let middle = magnitudes.len() / 2;
         let ordinary = *magnitudes.select_nth_unstable_by(middle, f32::total_cmp).1;
-        let knob = crate::recover::scaling::knob;
-        let (inflate, prior) = (knob("INFLATE", 4.0), knob("PRIOR", 30.0));
         let expected = |channel: &Channel| {
             let firing = (channel.magnitudes.powi(2) / (channel.peaks[0] + channel.peaks[1])).max(1.0) as f32;
-            let (seen, widening) = (seen(channel), 1.0 + inflate / firing.sqrt());
-            let least = ordinary * (prior / (firing * firing)).min(1.0);
+            let (seen, widening) = (seen(channel), 1.0 + WIDENING / firing.sqrt());
+            let least = ordinary * (FEW_FIRINGS / firing).powi(2).min(1.0);
             Range::of(seen.min * widening, (seen.max * widening).max(least))
         };
         self.channels.iter().map(expected).collect()
@@ -176,9 +179,7 @@ impl Tally {
         let peaks: Vec<_> = rows.map(|row| (row, ranges::of_values(row).magnitude())).collect();
         let mut sorted: Vec<_> = peaks.iter().map(|(_, peak)| *peak).collect();
         sorted.sort_by(f32::total_cmp);
-        let most = sorted
-            .get(sorted.len() / 2)
-            .map_or(0.0, |median| crate::recover::scaling::knob("SINK", ORDINARY_PEAK) * median);
+        let most = sorted.get(sorted.len() / 2).map_or(0.0, |median| ORDINARY_PEAK * median);
         peaks.into_iter().for_each(|(row, peak)| self.add_rows(row, f32::from(peak <= most)));
     }
 }

@@ -274,12 +274,12 @@ pub(super) fn layers(site: &Site<'_>, plan: &Plan) -> BTreeMap<NodeId, Layer> {
         };
         layers.push((node, Layer { linear, is_table, form, bias_site, weight, bias, bias_type }));
     }
-    // These two lose the most at 4 bits.
+    // These two lose the most at 4 bits. Blocks are enough for the first.
     if layers.len() > FEW_LAYERS {
         for position in [0, layers.len() - 1] {
             let (node, layer) = &mut layers[position];
             let narrow = layer.form.bits == 4 && !site.wishes.of(node).bits_are_overridden;
-            if narrow && layer.form.granularity != Granularity::Block {
+            if narrow && (position > 0 || layer.form.granularity != Granularity::Block) {
                 let integer_input = plan.compute(node) != Compute::WeightsOnly;
                 layer.form.bits = 8;
                 layer.form.saturates = integer_input && site.target.saturates && !layer.linear.is_depthwise();

@@ -61,6 +61,7 @@ pub struct Matrix<'a> {
 }
 
 /// The codes that one matrix row can take.
+#[derive(Clone)]
 pub struct Grid {
     pub form: WeightForm,
     /// The runs of columns that share a step.

@@ -10,7 +10,6 @@ use faer::{Accum, Mat, MatMut, MatRef, Par, dyn_stack, reborrow::ReborrowMut};
 use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
-use super::scaling::knob;
 use crate::error::Result;
 use crate::plan::weights::{Grid, Matrix, Step, lane_sum, round_small};
 use crate::plan::{Layer, Weights};
@@ -20,6 +19,13 @@ use crate::settings::{Granularity, Methods};
 const BLOCK: usize = 48;
 /// Columns of the Gram matrix that one thread takes at a time.
 const PANEL: usize = 192;
+/// Damping, as a share of a column's power: the least, and what is added at one patch per column. The rows of
+/// a dense layer repeat each other more than a convolution's patches do, as the same words recur.
+const LEAST_DAMPING: f32 = 0.002;
+const PATCH_DAMPING: f32 = 0.5;
+const ROW_DAMPING: f32 = 2.0;
+/// Rows shorter than this owe more to luck in rounding than to clipping, so many scales are worth a try.
+const SHORT_ROW: usize = 64;
 
 /// A layer's input in the float network and in the quantized one.
 pub struct Observed {
@@ -50,8 +56,10 @@ pub fn requantize(
     centred: bool,
 ) -> Result<Weights> {
     let (linear, grid) = (&layer.linear, layer.grid());
-    let of_group =
-        |group: usize| Curvature::new(observed, group * grid.columns..(group + 1) * grid.columns, methods, centred);
+    let distrust = if linear.window.is_some() { PATCH_DAMPING } else { ROW_DAMPING };
+    let of_group = |group: usize| {
+        Curvature::new(observed, group * grid.columns..(group + 1) * grid.columns, methods, centred, distrust)
+    };
     let groups: Vec<_> = (0..linear.groups()).into_par_iter().map(of_group).collect();
     let rows_per_group = linear.rows() / linear.groups();
     Weights::by_strips(linear, &grid, matrix, |first, strip| {
@@ -68,7 +76,13 @@ pub fn requantize(
 }
 
 impl Curvature {
-    fn new(observed: &Observed, columns: std::ops::Range<usize>, methods: Methods, centred: bool) -> Self {
+    fn new(
+        observed: &Observed,
+        columns: std::ops::Range<usize>,
+        methods: Methods,
+        centred: bool,
+        distrust: f32,
+    ) -> Self {
         let width = observed.means[0].len();
         let count = observed.patches[0].len() / width;
         let patches = |side: usize| observed.patches[side].chunks_exact(width).map(|patch| &patch[columns.clone()]);
@@ -96,11 +110,10 @@ impl Curvature {
         let mut gram = lower_gram(quantized.as_ref());
         // Few patches make chance correlations, which the rounding would trust.
         let scarcity = order.len() as f32 / count.max(1) as f32;
-        let damping = knob("DAMP0", 0.002) + knob("DAMP1", 0.5) * scarcity;
+        let damping = LEAST_DAMPING + distrust * scarcity;
         let typical = powers.iter().sum::<f32>() / powers.len() as f32;
         for (position, &column) in order.iter().enumerate() {
-            gram[(position, position)] +=
-                damping * (knob("DAMPD", 0.5) * powers[column] + knob("DAMPT", 0.5) * typical);
+            gram[(position, position)] += damping * powers[column].midpoint(typical);
         }
         let mut scratch = dyn_stack::MemBuffer::new(llt::factor::cholesky_in_place_scratch::<f32>(
             order.len(),
@@ -110,7 +123,7 @@ impl Curvature {
         let stack = dyn_stack::MemStack::new(&mut scratch);
         let factored =
             llt::factor::cholesky_in_place(gram.as_mut(), Default::default(), Par::Seq, stack, Default::default());
-        let refit = (methods.refit && scarcity <= knob("REFIT", 0.25)).then(|| {
+        let refit = methods.refit.then(|| {
             let excess = gather(0) - &quantized;
             [quantized, excess]
         });
@@ -137,9 +150,29 @@ impl Curvature {
             };
             grid.spans.iter().map(of_span).collect_vec()
         };
-        let steps = rows.chunks_exact(grid.columns).zip(floors).flat_map(fit).collect_vec();
+        let mut steps = rows.chunks_exact(grid.columns).zip(floors).flat_map(fit).collect_vec();
         match self.factor.as_ref().filter(|_| methods.compensated_rounding) {
-            Some(factor) => self.compensate(grid, ordered, factor.as_ref(), &steps, rows),
+            Some(factor) => {
+                let mut losses = self.compensate(grid, ordered.clone(), factor.as_ref(), &steps, rows);
+                // The scale that suits nearest rounding is only a guess at the one that suits this.
+                let (first, mut codes) = (steps.clone(), rows.to_vec());
+                for change in scale_changes(grid).filter(|_| searches) {
+                    let changed =
+                        |(step, floor): (&Step, &f32)| Step { scale: (step.scale * change).max(*floor), ..*step };
+                    let tried = first.iter().zip(floors).map(changed).collect_vec();
+                    for (row, loss) in self
+                        .compensate(grid, ordered.clone(), factor.as_ref(), &tried, &mut codes)
+                        .into_iter()
+                        .enumerate()
+                    {
+                        if loss < losses[row] {
+                            (losses[row], steps[row]) = (loss, tried[row]);
+                            let span = row * grid.columns..(row + 1) * grid.columns;
+                            rows[span.clone()].copy_from_slice(&codes[span]);
+                        }
+                    }
+                }
+            }
             None => {
                 for (row, steps) in rows.chunks_exact_mut(grid.columns).zip(steps.chunks_exact(grid.spans.len())) {
                     grid.spans.iter().zip(steps).for_each(|(span, &step)| grid.round(&mut row[span.clone()], step));
@@ -150,6 +183,7 @@ impl Curvature {
     }
 
     /// Rounds from the most powerful column down, each to cancel the errors of those before it.
+    /// Returns each row's output error.
     fn compensate(
         &self,
         grid: &Grid,
@@ -157,8 +191,9 @@ impl Curvature {
         factor: MatRef<'_, f32>,
         steps: &[Step],
         codes: &mut [f32],
-    ) {
+    ) -> Vec<f32> {
         let (count, (lowest, highest)) = (errors.nrows(), grid.codes());
+        let mut losses = vec![0.0; count];
         // A partner that is not rounded yet sets no limit.
         codes.fill(0.0);
         for start in (0..grid.columns).step_by(BLOCK).rev() {
@@ -180,6 +215,7 @@ impl Curvature {
                     codes[column] =
                         grid.partners(column).fold(nearest, |code, partner| Grid::beside(code, codes[partner]));
                     *weight -= (codes[column] - step.zero) * step.scale;
+                    losses[row] += (*weight * factor[(position, position)] + carried).powi(2);
                 }
                 for earlier in start..position {
                     let coupling = factor[(position, earlier)];
@@ -188,7 +224,19 @@ impl Curvature {
                 }
             }
         }
+        losses
     }
+}
+
+/// The factors to try on a row's one scale.
+fn scale_changes(grid: &Grid) -> impl Iterator<Item = f32> {
+    let (count, least, spacing) = match (grid.form.granularity, grid.form.bits, grid.columns) {
+        (Granularity::Channel, 4, ..SHORT_ROW) => (32, 0.7, 0.0225),
+        (Granularity::Channel, 4, _) => (3, 0.9, 0.17),
+        (Granularity::Channel, _, ..SHORT_ROW) => (16, 0.99, 0.007),
+        _ => (0, 1.0, 0.0),
+    };
+    (0..count).map(move |index| least + spacing * index as f32)
 }
 
 /// The lower half of `patches * patches'`, in panels that do not depend on the thread count.
@@ -241,8 +289,8 @@ fn search_step(grid: &Grid, weights: &[f32], powers: &[f32], floor: f32) -> Step
         |count: usize, least: f32| (0..count).map(move |index| 1.0 - (1.0 - least) * index as f32 / count as f32);
     let candidates = match (grid.form.zero_points, weights.len()) {
         (true, _) => shrinks(5, 0.7).cartesian_product(shrinks(5, 0.7)).map(<[f32; 2]>::from).collect_vec(),
-        // In a short row, luck in rounding matters more than clipping, so it pays to try many.
-        (false, ..64) => shrinks(64, least).map(|shrink| [shrink; 2]).collect(),
+
+        (false, ..SHORT_ROW) => shrinks(64, least).map(|shrink| [shrink; 2]).collect(),
         (false, _) => shrinks(16, least).map(|shrink| [shrink; 2]).collect(),
     };
     let best = candidates.into_iter().map(&mut error_of).min_by(|a, b| a.0.total_cmp(&b.0));

@@ -6,7 +6,6 @@
 mod apply;
 mod cost;
 mod groups;
-pub use cost::knob;
 
 use std::collections::BTreeMap;
 

@@ -103,18 +103,15 @@ impl Refined {
         else {
             return Ok(());
         };
-        let count = if quantize.effort == Effort::Best {
-            samples.count()
-        } else {
-            samples.count().min(scaling::knob("NSCALE", SCALING_SAMPLES as f32) as usize)
-        };
+        let count =
+            if quantize.effort == Effort::Best { samples.count() } else { samples.count().min(SCALING_SAMPLES) };
         let pass = Pass { task: "Measuring channels", samples, indices: 0..count, progress: context.progress };
         let scaled = scaling::scale_channels(&self.network, &self.plan, &self.optimized.target, |axes| {
             let key = ("channels", &self.network, samples.digest(), count, axes);
             context.cache.memo(&key, || measure::channel_statistics(&self.network, &reference.program, axes, &pass))
         })?;
         if let Some((network, scaling)) = scaled {
-            let stays_float = |&node| (node, (Scheme::Float32, "it scales channels".to_owned()));
+            let stays_float = |&node| (node, (Scheme::Float32, "channel scaling added it".to_owned()));
             self.findings.raised.extend(scaling.float_nodes.iter().map(stays_float));
             (self.network, self.scaling) = (network, scaling);
             self.plan = self.plan_with(&self.findings)?;

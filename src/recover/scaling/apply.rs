@@ -7,12 +7,12 @@ use rayon::prelude::*;
 
 use super::Scaling;
 use super::groups::{Group, Port};
-use crate::ir::{Format, Linear, Network, Node, NodeId, TFLITE_DOMAIN, Value, ValueId, Wiring};
+use crate::ir::{Attribute, Format, Kind, Linear, Network, Node, NodeId, TFLITE_DOMAIN, Value, ValueId, Wiring};
 use crate::measure::Channels;
 use crate::plan::ranges;
 use crate::plan::weights::Matrix;
 use crate::scheme::Range;
-use crate::tensor::{ChannelAxis, Tensor};
+use crate::tensor::{ChannelAxis, DType, Tensor};
 
 /// The factors on a layer's input and output channels.
 struct LayerFactors<'a> {
@@ -28,7 +28,9 @@ struct Edits<'a> {
     scaling: Scaling,
     statistics: &'a BTreeMap<ValueId, Channels>,
     inputs: HashMap<(NodeId, usize), ValueId>,
-    /// New multiplications, by the value that they read.
+    /// Nodes that write a new value in place of their first output.
+    results: HashMap<NodeId, ValueId>,
+    /// New nodes, by the value that they wait for.
     multiplications: HashMap<ValueId, Vec<Node>>,
     /// For each scaled network output, the multiplication's result that takes its place.
     outputs: HashMap<ValueId, ValueId>,
@@ -40,8 +42,8 @@ pub fn apply(
     chosen: &[(&Group<'_>, Vec<f32>)],
     statistics: &BTreeMap<ValueId, Channels>,
 ) -> (Network, Scaling) {
-    let (scaling, inputs, multiplications, outputs) = Default::default();
-    let mut edits = Edits { network: network.clone(), scaling, statistics, inputs, multiplications, outputs };
+    let (scaling, inputs, results, multiplications, outputs) = Default::default();
+    let mut edits = Edits { network: network.clone(), scaling, statistics, inputs, results, multiplications, outputs };
     let mut layers = BTreeMap::new();
     for (group, factors) in chosen {
         let sides =
@@ -61,6 +63,7 @@ pub fn apply(
         if let (Some(slot), Some(factors)) = (layer.linear.bias_slot, layer.outputs) {
             edits.divide((layer.node, slot), factors);
         }
+        edits.bypass(wiring, network, layer);
     }
     edits.finish()
 }
@@ -74,8 +77,11 @@ impl LayerFactors<'_> {
         for (index, row) in matrix.chunks_exact_mut(linear.columns()).enumerate() {
             if let Some(inputs) = self.inputs {
                 let inputs = &inputs[index / rows_per_group * run..];
-                row.chunks_exact_mut(run)
-                    .for_each(|tap| tap.iter_mut().zip(inputs).for_each(|(w, factor)| *w *= factor));
+                row.chunks_exact_mut(run).for_each(|tap| {
+                    tap.iter_mut()
+                        .zip(inputs)
+                        .for_each(|(w, factor)| *w *= if factor.is_finite() { *factor } else { 0.0 })
+                });
             }
             if let Some(outputs) = self.outputs {
                 row.iter_mut().for_each(|weight| *weight /= outputs[index]);
@@ -124,6 +130,47 @@ impl Edits<'_> {
         }
     }
 
+    /// Adds the part of a dense layer's product that its bypassed channels make, in floats, after its bias.
+    fn bypass(&mut self, wiring: &Wiring<'_>, original: &Network, layer: &LayerFactors<'_>) -> Option<()> {
+        let LayerFactors { node, linear, .. } = *layer;
+        let channels = layer.inputs?.iter().positions(|factor| factor.is_infinite()).collect_vec();
+        let input = node.input(linear.input_slot).filter(|_| !channels.is_empty())?;
+        let matrix = Matrix::stored(linear, original.constant_input(node, linear.weight_slot)?).strip(0..linear.rows());
+        let weight = |(&channel, row): (&usize, usize)| {
+            matrix[row * linear.columns() + channel] / layer.outputs.map_or(1.0, |outputs| outputs[row])
+        };
+        let weights = Tensor::from_vec(
+            [channels.len(), linear.rows()],
+            channels.iter().cartesian_product(0..linear.rows()).map(weight).collect(),
+        );
+        let adds_bias = |&(add, slot): &(&Node, usize)| {
+            linear.bias_slot.is_none()
+                && add.kind() == Kind::Add
+                && original.constant_input(add, usize::from(slot == 0)).is_some()
+        };
+        let last = wiring.sole_reader(node.output(0)?).filter(adds_bias).map_or(node, |(add, _)| add);
+        let whole = last.output(0)?;
+
+        let name = self.network[whole].name.clone();
+        let network = &mut self.network;
+        let [picked, product, partial] = ["outliers", "bypass", "partial"]
+            .map(|part| network.add_value(Value::new(format!("{name}_{part}"), DType::F32)));
+        let indices = network.add_constant(
+            format!("{name}_channels"),
+            Tensor::vector(channels.iter().map(|&channel| channel as i64).collect()),
+        );
+        let weights = network.add_constant(format!("{name}_bypass_weights"), weights);
+        let nodes = [
+            network.make_node("Gather", &[input, indices], &[picked]).with("axis", Attribute::Int(-1)),
+            network.make_node("MatMul", &[picked, weights], &[product]),
+            network.make_node("Add", &[partial, product], &[whole]),
+        ];
+        self.scaling.float_nodes.extend(nodes.iter().map(|node| node.id));
+        self.results.insert(last.id, partial);
+        self.multiplications.insert(partial, nodes.into());
+        Some(())
+    }
+
     /// Gives a node a constant of its own, since others may read the old one.
     fn replace(&mut self, (node, slot): Port<'_>, change: impl FnOnce(&Tensor) -> Tensor) {
         let Some(old) = node.input(slot).map(|old| self.network[old].clone()) else { return };
@@ -167,7 +214,9 @@ impl Edits<'_> {
                 for (slot, input) in node.inputs.iter_mut().enumerate() {
                     *input = self.inputs.get(&(node.id, slot)).copied().or(*input);
                 }
-                let following = node.output_values().flat_map(&mut readers_of).collect_vec();
+                let partial = self.results.get(&node.id).copied();
+                let following = partial.into_iter().chain(node.output_values()).flat_map(&mut readers_of).collect_vec();
+                partial.into_iter().for_each(|partial| node.outputs[0] = Some(partial));
                 nodes.push(node);
                 nodes.extend(following);
             }

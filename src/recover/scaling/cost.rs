@@ -5,16 +5,12 @@ use std::collections::BTreeMap;
 use itertools::{Itertools, izip};
 
 use super::groups::Group;
-use crate::ir::{Kind, Linear, Network, Node, ValueId, Wiring};
+use crate::ir::{Format, Kind, Linear, Network, Node, ValueId, Wiring};
 use crate::measure::Channels;
 use crate::plan::weights::{Grid, Matrix, lane_sum};
 use crate::plan::{Compute, Plan, ranges};
 use crate::scheme::{Range, Scheme};
 use crate::settings::Granularity;
-
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
 
 /// The rows that stand for all of a layer's.
 const LARGEST_ROWS: usize = 8;
@@ -25,8 +21,19 @@ const WIDEST_RATIO: f32 = 255.0;
 const NEAR_CEILING: f32 = 0.8;
 /// The share of the error that must go for a rewrite to be worth making.
 const LEAST_GAIN: f32 = 0.1;
+/// The same for rectified features that layers mix. Such a feature may answer to one class alone, and once
+/// it is scaled up, the first sample of a class that calibration lacked is clipped.
+const LEAST_RECTIFIED_GAIN: f32 = 0.94;
+
+/// A new node costs time at inference, so it has to remove this much noise for each unit of signal.
+const NODE_PRICE: f32 = 1e-4;
+/// The channels that a bypass carries.
+const BYPASSED: usize = 16;
+/// How much the error of small channels counts beside that of the whole, where each channel goes its own way.
+const CHANNELWISE_WEIGHT: f32 = 0.1;
 
 /// A tensor that is rounded with one step for all its channels.
+#[derive(Clone)]
 struct Point {
     reaches: Vec<Range>,
     variances: Vec<f32>,
@@ -35,21 +42,26 @@ struct Point {
 }
 
 /// Something that reads a member, and whose error counts.
+#[derive(Clone)]
 struct Reader {
     variances: Vec<f32>,
     /// The power that a unit of noise in each channel has in the reader's output.
     gains: Vec<f32>,
+    /// The power of the reader's output.
+    signal: f32,
     /// Each channel goes its own way, so a small one matters however large the others are.
     is_channelwise: bool,
     weights: Option<SampledRows>,
 }
 
+#[derive(Clone)]
 struct SampledRows {
     grid: Grid,
     /// Each with the input channels that it reads, and the number of rows that it stands for.
     rows: Vec<(Vec<f32>, std::ops::Range<usize>, f32)>,
 }
 
+#[derive(Clone)]
 pub struct Model {
     points: Vec<Point>,
     readers: Vec<Reader>,
@@ -58,6 +70,9 @@ pub struct Model {
     /// The codes of an integer multiplication's factors, which must hold them exactly.
     factor_codes: Option<f32>,
     multiplications: usize,
+    /// Channels could go round the layers that read them, in a small float product.
+    can_bypass: bool,
+    least_gain: f32,
 }
 
 impl Point {
@@ -97,6 +112,7 @@ impl Reader {
         Self {
             variances: channels.variances().collect(),
             gains: vec![1.0; channels.count()],
+            signal: channels.variances().sum(),
             is_channelwise: true,
             weights: None,
         }
@@ -129,13 +145,13 @@ impl Reader {
             (row.to_vec(), channels, run.len() as f32)
         };
         let weights = grid.map(|grid| SampledRows { grid, rows: runs.map(sample).collect() });
-        Self { variances: input.variances().collect(), gains, is_channelwise: linear.is_depthwise(), weights }
+        let signal = input.variances().zip(&gains).map(|(variance, gain)| variance * gain).sum();
+        Self { variances: input.variances().collect(), signal, gains, is_channelwise: linear.is_depthwise(), weights }
     }
 
     /// Noise over signal in the reader's output.
     fn error(&self, points: &[(&Point, f32)], factors: &[f32]) -> f32 {
-        let signals = || self.variances.iter().zip(&self.gains).map(|(variance, gain)| variance * gain);
-        let signal: f32 = signals().sum();
+        let signal = self.signal;
         let (mut noise, mut channelwise) = (0.0, 0.0);
         for (channel, (&variance, gain, factor)) in izip!(&self.variances, &self.gains, factors).enumerate() {
             // What shrinks a channel between a point and here shrinks the point's noise as well.
@@ -146,7 +162,7 @@ impl Reader {
         }
         let weights = self.weights.as_ref().map_or(0.0, |weights| weights.noise(&self.variances, factors));
         let error =
-            (noise + weights) / signal + if self.is_channelwise { knob("FAIR", 0.1) * channelwise } else { 0.0 };
+            (noise + weights) / signal + if self.is_channelwise { CHANNELWISE_WEIGHT * channelwise } else { 0.0 };
         if error.is_finite() { error } else { 0.0 }
     }
 }
@@ -249,7 +265,23 @@ impl Model {
             |(member, ceiling): &(ValueId, f32)| statistics[member].extents().map(|e| e.max / ceiling).collect_vec();
         let larger = |a: Vec<f32>, b: Vec<f32>| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect();
         let integer_gate = gates.iter().find_map(|(gate, _)| plan.compute(gate).scheme());
+        let writes_floats = |(node, linear): &(&Node, Linear)| {
+            linear.window.is_none()
+                && plan.layers.contains_key(&node.id)
+                && node.output_values().all(|v| !plan.stored.contains_key(&v))
+        };
+        let is_copy = group.members.len() == 1 && group.copied.len() == 1;
+        let is_rectified = group
+            .members
+            .iter()
+            .any(|(member, _)| wiring.writer(*member).is_some_and(|writer| writer.kind() == Kind::Clamp));
+        let is_mixed = readers.iter().all(|reader| !reader.is_channelwise);
         Some(Self {
+            least_gain: if is_rectified && is_mixed { LEAST_RECTIFIED_GAIN } else { LEAST_GAIN },
+            can_bypass: is_copy
+                && network.format == Format::Onnx
+                && count >= 16 * BYPASSED
+                && group.sinks.iter().all(writes_floats),
             points,
             readers,
             ceiling_shares: group.ceilings.iter().map(share_of).reduce(larger),
@@ -263,27 +295,51 @@ impl Model {
         self.readers.iter().map(|reader| reader.error(&points, factors)).sum()
     }
 
-    /// The factors of least error, unless they gain too little.
+    /// The factors of least error, unless they gain too little. An infinite one takes its channel out of the
+    /// tensor, to bypass the readers.
     pub fn best_factors(&self) -> Option<Vec<f32>> {
         let before = self.error(&vec![1.0; self.readers.first()?.gains.len()]);
+        let (mut after, mut factors) = self.least_error()?;
+        if self.can_bypass {
+            let outliers = self.outliers()?;
+            let (error, mut others) = self.without(&outliers).least_error()?;
+            let price = self.readers.len() as f32 * NODE_PRICE;
+            if error + price < after {
+                outliers.iter().for_each(|&channel| others[channel] = f32::INFINITY);
+                (after, factors) = (error + price, others);
+            }
+        }
+        (before - after > self.least_gain * before + self.multiplications as f32 * NODE_PRICE).then_some(factors)
+    }
+
+    fn least_error(&self) -> Option<(f32, Vec<f32>)> {
         let scored =
             self.candidates().into_iter().map(|raw| self.feasible(raw)).map(|factors| (self.error(&factors), factors));
-        let (after, factors) = scored.min_by(|a, b| a.0.total_cmp(&b.0))?;
-        // Each multiplication costs time at inference, so it has to buy an absolute gain.
-        let price = knob("GAIN", LEAST_GAIN) * before + self.multiplications as f32 * knob("PRICE", 1e-4);
-        if knob("TRACE", 0.0) > 0.0 {
-            eprintln!(
-                "group c={} points={} readers={} muls={} before={:.1} after={:.1} {}",
-                factors.len(),
-                self.points.len(),
-                self.readers.len(),
-                self.multiplications,
-                -10.0 * before.log10(),
-                -10.0 * after.log10(),
-                before - after > price
-            );
+        scored.min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    /// The channels where reach times weight is largest: a factor only moves their trouble from one to the other.
+    fn outliers(&self) -> Option<Vec<usize>> {
+        let reaches = &self.points.first()?.reaches;
+        let gain = |channel: usize| self.readers.iter().map(|reader| reader.gains[channel]).sum::<f32>();
+        let trouble = |&channel: &usize| (reaches[channel].magnitude() * gain(channel).sqrt()).to_bits();
+        Some((0..reaches.len()).k_largest_by_key(BYPASSED, trouble).collect())
+    }
+
+    fn without(&self, channels: &[usize]) -> Self {
+        let mut model = self.clone();
+        for &channel in channels {
+            model.points.iter_mut().for_each(|point| point.reaches[channel] = Range::of(0.0, 0.0));
+            for reader in &mut model.readers {
+                reader.variances[channel] = 0.0;
+                reader
+                    .weights
+                    .iter_mut()
+                    .flat_map(|weights| &mut weights.rows)
+                    .for_each(|(row, ..)| row[channel] = 0.0);
+            }
         }
-        (before - after > price).then_some(factors)
+        model
     }
 
     /// Factors run from those that even out the activations to those that suit the weights.
@@ -325,7 +381,7 @@ impl Model {
     /// The nearest factors that clamps and integer multiplications allow.
     fn feasible(&self, mut factors: Vec<f32>) -> Vec<f32> {
         let most = factors.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-        factors.iter_mut().for_each(|factor| *factor = (*factor / most).max(1.0 / knob("RATIO", WIDEST_RATIO)));
+        factors.iter_mut().for_each(|factor| *factor = (*factor / most).max(1.0 / WIDEST_RATIO));
         if let Some(shares) = &self.ceiling_shares {
             // A channel that reaches the bound must stay as it is, and no other may be pushed over it.
             let at_bound =

@@ -8,6 +8,7 @@ use crate::ir::operators::tflite::is_global_pool;
 use crate::ir::{Kind, Node, ValueId};
 use crate::scheme::Scheme;
 use crate::target::Placement;
+use crate::tensor::DType;
 
 /// Encodings under construction, as a union-find forest.
 struct Ties<'a> {
@@ -20,6 +21,7 @@ struct Ties<'a> {
 pub(super) fn assign(site: &Site<'_>, plan: &mut Plan) {
     let mut ties = Ties { site, encodings: Vec::new(), parents: Vec::new(), of_value: HashMap::new() };
     for node in site.network.nodes() {
+        ties.keep_signed_codes(plan, node);
         let is_absorbed = node.input(0).is_some_and(|input| plan.absorbed.contains_key(&input));
         if let Some(scheme) = plan.compute(node).scheme().filter(|_| !is_absorbed) {
             ties.connect(plan, node, scheme);
@@ -61,6 +63,23 @@ impl Ties<'_> {
             let members = std::mem::take(&mut self.encodings[merged].members);
             self.encodings[kept].members.extend(members);
             self.parents[merged] = kept;
+        }
+    }
+
+    /// Lets a float node that only moves signed codes move them as they are, which loses nothing. ONNX Runtime
+    /// would do the same by itself, and at opset 21 then refuses the nodes that it added.
+    fn keep_signed_codes(&self, plan: &mut Plan, node: &Node) {
+        let (target, wish) = (self.site.target, self.site.wishes.of(node));
+        let stored = node.input(0).and_then(|input| plan.stored.get(&input)).map(|id| self.encodings[id.0].scheme);
+        let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape) || node.is("MaxPool");
+        if let Some(scheme) = stored.filter(|scheme| scheme.dtype() == DType::I8 && wish.calibrated() == Some(*scheme))
+            && moves
+            && target.signed_branches_unfused
+            && target.has_kernel(node, scheme)
+            && plan.compute(node) == Compute::Float
+        {
+            let reason = "it moves the codes that it is given".to_owned();
+            plan.nodes.insert(node.id, Decision { compute: Compute::Integer(scheme), reason });
         }
     }
 

@@ -20,6 +20,8 @@ const MASK_MAGNITUDE: f32 = 9e3;
 const LEAST_TABLE: usize = 1024;
 /// In a network with more layers than this, the first and last are too few to matter for size.
 const FEW_LAYERS: usize = 4;
+/// Narrower feed-forward blocks belong to networks too small to have grown outliers.
+const FEED_FORWARD_WIDTH: usize = 1024;
 
 /// Whether a value would be at hand as codes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,6 +126,9 @@ fn judge(site: &Site<'_>, node: &Node) -> Verdict {
             _ if form(site, node, &linear, false).granularity == Granularity::Block => {
                 stays(Compute::WeightsOnly, "weights in blocks run on float activations")
             }
+            Activations::Runtime if wish.reason.is_none() && ends_feed_forward(site, node, &linear) => {
+                stays(Compute::WeightsOnly, "a few tokens would set one range for all of its input")
+            }
             Activations::Runtime if target.runtime_kernels.contains(&node.op) => as_wished(Compute::Runtime),
             Activations::Runtime => stays(Compute::Float, "ranges at run time would slow this operator down"),
             Activations::Calibrated if unmeasured => stays(Compute::Float, "no sample gave it finite values"),
@@ -152,6 +157,17 @@ fn judge(site: &Site<'_>, node: &Node) -> Verdict {
         _ => return Verdict::Open(wish.scheme),
     };
     stays(Compute::Float, obstacle)
+}
+
+/// The second layer of a transformer's feed-forward block, whose wide input holds the largest outliers.
+/// Only ONNX runtimes take one range for all tokens; they scale the input of a weights-only layer in blocks.
+fn ends_feed_forward(site: &Site<'_>, node: &Node, linear: &Linear) -> bool {
+    let is_sequence = node.input(linear.input_slot).is_some_and(|input| site.network[input].rank() == Some(3));
+    let narrows = linear.window.is_none() && linear.columns() >= FEED_FORWARD_WIDTH.max(4 * linear.rows());
+    site.network.format == Format::Onnx
+        && site.target.activations.contains(&Activations::Float)
+        && is_sequence
+        && narrows
 }
 
 /// A product of two activations. With a constant operand it would need a layer's care for saturation.

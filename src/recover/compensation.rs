@@ -26,6 +26,8 @@ const PATCH_DAMPING: f32 = 0.5;
 const ROW_DAMPING: f32 = 2.0;
 /// Rows shorter than this owe more to luck in rounding than to clipping, so many scales are worth a try.
 const SHORT_ROW: usize = 64;
+/// The Gram matrix of a longer row takes too much time and memory.
+const LONGEST_ROW: usize = 8192;
 
 /// A layer's input in the float network and in the quantized one.
 pub struct Observed {
@@ -94,7 +96,7 @@ impl Curvature {
             izip!(&mut powers, patch, &means[1]).for_each(|(power, x, mean)| *power += (x - mean) * (x - mean));
         }
         let order = (0..powers.len()).sorted_by(|&a, &b| powers[a].total_cmp(&powers[b])).collect_vec();
-        if !(methods.refit || methods.compensated_rounding) {
+        if !(methods.refit || methods.compensated_rounding) || order.len() > LONGEST_ROW {
             return Self { order, powers, factor: None, refit: None };
         }
         // A patch in each column, so that filling one reads one.

@@ -166,6 +166,12 @@ pub(super) fn measured(refined: &Refined, attempt: &Attempt) -> Record {
             non_finite.iter().take(3).join(", ")
         ));
     }
+    if refined.optimized.settings.quantize.methods().changes_weights() && !attempt.had_samples {
+        record.notes.push(
+            "Weights were rounded to nearest: the other methods need calibration samples and the dynamic strategy."
+                .to_owned(),
+        );
+    }
     if !plan.quantizes_anything() {
         record.notes.push("Nothing is quantized: every node stays float.".to_owned());
     }

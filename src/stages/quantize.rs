@@ -38,6 +38,8 @@ pub struct Artifact {
 pub(super) struct Attempt {
     pub plan: Plan,
     pub quantization: Quantization,
+    /// Whether there were samples to correct layers on.
+    pub had_samples: bool,
     pub accuracy: Option<Accuracy>,
     /// Of each watched value, as rounded by an encoding or as it is.
     pub errors: BTreeMap<(ValueId, Option<EncodingId>), TensorError>,
@@ -61,13 +63,15 @@ pub(super) fn nearest(refined: &Refined, plan: &Plan) -> Result<Quantization> {
 
 pub(super) fn attempt(refined: &Refined, plan: Plan, context: &Context<'_>) -> Result<Attempt> {
     let quantization = nearest(refined, &plan)?;
-    let mut plain = Attempt { plan, quantization, accuracy: None, errors: BTreeMap::new() };
+    let samples = context.calibration.filter(|_| refined.table.is_none());
+    let mut plain =
+        Attempt { plan, quantization, had_samples: samples.is_some(), accuracy: None, errors: BTreeMap::new() };
     let Some(float) = refined.runnable() else { return Ok(plain) };
     let settings = &refined.optimized.settings.quantize;
     let methods = settings.methods();
     let corrects = methods.bias_correction || methods.changes_weights();
     let mut corrected = None;
-    if let Some(samples) = context.calibration.filter(|_| corrects && refined.table.is_none()) {
+    if let Some(samples) = samples.filter(|_| corrects) {
         let count = samples.count().min(CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)]);
         let pass = Pass { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
         let (network, budget_bytes) = (&float.network, settings.memory_budget_bytes());

@@ -275,6 +275,10 @@ impl Model {
             .members
             .iter()
             .any(|(member, _)| wiring.writer(*member).is_some_and(|writer| writer.kind() == Kind::Clamp));
+        // GELU and its like rectify too, in whatever form they are spelled.
+        let hull = statistics[&group.members[0].0].extents().fold(Range::EMPTY, Range::union);
+        let is_rectified =
+            is_rectified || is_copy && group.sinks.iter().all(writes_floats) && -hull.min < 0.2 * hull.max;
         let is_mixed = readers.iter().all(|reader| !reader.is_channelwise);
         Some(Self {
             least_gain: if is_rectified && is_mixed { LEAST_RECTIFIED_GAIN } else { LEAST_GAIN },
@@ -309,13 +313,16 @@ impl Model {
                 (after, factors) = (error + price, others);
             }
         }
-        (before - after > self.least_gain * before + self.multiplications as f32 * NODE_PRICE).then_some(factors)
+        (before - after > LEAST_GAIN * before + self.multiplications as f32 * NODE_PRICE).then_some(factors)
     }
 
     fn least_error(&self) -> Option<(f32, Vec<f32>)> {
         let scored =
             self.candidates().into_iter().map(|raw| self.feasible(raw)).map(|factors| (self.error(&factors), factors));
-        scored.min_by(|a, b| a.0.total_cmp(&b.0))
+        let best = scored.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let ones = vec![1.0; best.1.len()];
+        let unscaled = self.error(&ones);
+        Some(if best.0 < (1.0 - self.least_gain) * unscaled { best } else { (unscaled, ones) })
     }
 
     /// The channels where reach times weight is largest: a factor only moves their trouble from one to the other.

@@ -172,7 +172,8 @@ impl Sums {
             for (column, (&float, &actual)) in floats.iter().zip(actuals).enumerate() {
                 sums.peak = sums.peak.max(float.abs());
                 let (float, actual) = (f64::from(float), f64::from(actual));
-                let squares = [1.0, float * float, (float - actual) * (float - actual)];
+                // A feature that seldom fires is not a small one, so its zeros do not count.
+                let squares = [f64::from(float != 0.0), float * float, (float - actual) * (float - actual)];
                 (signal, noise) = (signal + squares[1], noise + squares[2]);
                 sums.product += float * actual;
                 sums.power += actual * actual;

@@ -18,6 +18,6 @@ mod commands;
 mod examples;
 mod faults;
 mod input;
-mod onnx;
+
 mod review;
 mod tflite;

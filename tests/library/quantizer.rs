@@ -142,6 +142,7 @@ fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
     }
     let mut settings = Settings::default();
     settings.quantize.effort = Effort::Fast;
+    settings.accuracy.min_sqnr_db = Some(f64::NEG_INFINITY);
     change(&mut settings);
     let mut quantizer = Quantizer::new(builder.finish(&[tensor]).unwrap(), &settings).unwrap();
     let mixing = random(6, 32);

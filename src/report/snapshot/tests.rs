@@ -128,7 +128,7 @@ fn changes_do_not_match() {
         |a| a.record.tensors.push(a.record.tensors[2].clone()),
         |a| a.record.nodes[0].own_db = Some(38.0),
         |a| a.record.raised[0].pin = a.record.raised[0].pin.replace("Float32", "QSymmS16"),
-        |a| output(a).sqnr_db -= 1.2,
+        |a| output(a).sqnr_db -= 2.2,
         |a| output(a).agreement = Some(0.94),
         |a| a.record.accuracy = None,
         |a| a.record.notes[0] = "Scaling 14 channels gained 6.1 dB (factor 1.25).".into(),

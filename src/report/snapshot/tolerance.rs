@@ -4,8 +4,8 @@ use super::{Cell, Line, Pair};
 
 /// Of a range's width, of the largest scale, or of a type's codes.
 const RANGE_SHARE: f64 = 0.05;
-const OUTPUT_DB: f64 = 1.0;
-const LAYER_DB: f64 = 2.0;
+/// Compensated rounding is chaotic: a change in a last bit moves an output's SQNR by over a decibel.
+const DECIBELS: f64 = 2.0;
 /// Above this, noise is that of float arithmetic.
 const NOISELESS_DB: f64 = 90.0;
 const SAMPLES: f64 = 2.0;
@@ -36,13 +36,12 @@ fn ends(value: &str) -> Option<[f64; 2]> {
 fn are_close(key: &str, a: [f64; 2], b: [f64; 2], line: &Line) -> bool {
     let width = |[min, max]: [f64; 2]| max.max(0.0) - min.min(0.0);
     let tolerance = match key {
-        "sqnr" => return same_db(a[0], b[0], OUTPUT_DB),
-        "own" | "total" => return same_db(a[0], b[0], LAYER_DB),
+        "sqnr" | "own" | "total" => return same_db(a[0], b[0], DECIBELS),
         "range" | "scale" => RANGE_SHARE * width(a).max(width(b)),
         "offset" if line.words().any(|word| word.ends_with("16")) => RANGE_SHARE * 65535.0,
         "offset" => RANGE_SHARE * 255.0,
-        // The distance from 1 is half the noise's share of the power, so this is a little over `OUTPUT_DB`.
-        "cosine" => 0.25 * (1.0 - a[0].min(b[0])) + 2e-5,
+        // The distance from 1 is half the noise's share of the power, so this is a little over `DECIBELS`.
+        "cosine" => 0.4 * (1.0 - a[0].min(b[0])) + 2e-5,
         "agreement" | "top1" | "float-top1" => {
             SAMPLE_SHARE.max(SAMPLES / line.number("samples").unwrap_or(f64::INFINITY)) + 1e-3
         }
@@ -76,7 +75,7 @@ pub fn same_remark(a: &str, b: &str) -> bool {
         let names = is_whole && index > 0 && matches!(a[index - 1].trim_start_matches('('), "override" | "to");
         let [x_ends, y_ends] = [ends(x.trim_end_matches('%'))?, ends(y.trim_end_matches('%'))?];
         if x.ends_with("dB") || a.get(index + 1).is_some_and(|unit| unit.starts_with("dB")) {
-            return Some(same_db(x_ends[0], y_ends[0], LAYER_DB));
+            return Some(same_db(x_ends[0], y_ends[0], DECIBELS));
         }
         let largest = x_ends.iter().chain(&y_ends).fold(0.0, |largest: f64, end| largest.max(end.abs()));
         let tolerance = (PROSE_SHARE * largest).max(if is_whole { SAMPLES } else { 0.0 });

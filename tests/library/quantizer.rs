@@ -1,7 +1,7 @@
 //! Overriding, refining and exporting, on networks built in code.
 
 use ndarray::{Array2, array, aview2};
-use quantline::settings::{Effort, Strategy};
+use quantline::settings::{Effort, Quantize, Strategy};
 use quantline::{Attribute, Input, Network, NetworkBuilder, Quantizer, Range, Settings};
 
 const SAMPLES: [[f32; 3]; 3] = [[1.0, -2.0, 0.5], [3.0, 0.25, -1.0], [-0.5, 1.5, 2.0]];
@@ -157,18 +157,22 @@ fn each_accuracy_method_lowers_the_error() {
     let scaled = |settings: &mut Settings| settings.quantize.channel_scaling = Some(true);
     assert!(sqnr_of_uneven_network(scaled) > sqnr_of_uneven_network(|_| {}) + 10.0);
 
-    let at_4_bits = |change: fn(&mut Settings)| {
+    let at_4_bits = |switch: fn(&mut Quantize) -> &mut Option<bool>, on| {
         sqnr_of_uneven_network(|settings| {
             scaled(settings);
             settings.quantize.weight_bits = 4;
-            change(settings);
+            settings.quantize.bias_correction = Some(true);
+            *switch(&mut settings.quantize) = Some(on);
         })
     };
-    let nearest = at_4_bits(|_| {});
-    assert!(at_4_bits(|settings| settings.quantize.bias_correction = Some(true)) > nearest + 0.5);
-    assert!(at_4_bits(|settings| settings.quantize.weight_scale_search = Some(true)) > nearest + 0.3);
-    assert!(at_4_bits(|settings| settings.quantize.refit = Some(true)) > nearest + 1.0);
-    assert!(at_4_bits(|settings| settings.quantize.compensated_rounding = Some(true)) > nearest + 3.0);
+    let gain = |switch| at_4_bits(switch, true) - at_4_bits(switch, false);
+    let gains = [
+        gain(|quantize| &mut quantize.bias_correction),
+        gain(|quantize| &mut quantize.weight_scale_search),
+        gain(|quantize| &mut quantize.refit),
+        gain(|quantize| &mut quantize.compensated_rounding),
+    ];
+    assert!(gains.iter().zip([0.5, 0.3, 1.0, 3.0]).all(|(gain, least)| *gain > least), "{gains:?}");
 }
 
 #[test]

@@ -57,6 +57,9 @@ mod report;
 mod pipeline;
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 
 pub use error::{Error, Result};
 pub use quantizer::{Attribute, Input, Network, NetworkBuilder, Quantized, Quantizer, TensorId};

@@ -1,5 +1,7 @@
 //! Hands the operators that have no kernel here to rten, one node at a time.
 
+mod size;
+
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
@@ -17,7 +19,7 @@ use crate::tensor::{DType, Element, Tensor};
 /// A node as an rten model whose inputs may have any shape.
 pub struct Foreign {
     model: Model,
-    op: String,
+    node: Node,
 }
 
 /// A network of this node alone, with an untyped input or output for each slot that it fills.
@@ -53,11 +55,12 @@ impl Foreign {
                 }
             })
         })?;
-        Ok(Self { model, op: node.op.clone() })
+        Ok(Self { model, node: node.clone() })
     }
 
     /// Takes the inputs that are present and the declared type of each output, and returns the outputs that are.
     pub fn run(self: &Arc<Self>, inputs: Vec<Item>, dtypes: Vec<Option<DType>>) -> Result<Vec<Item>> {
+        size::check(&self.node, &inputs)?;
         let foreign = Arc::clone(self);
         on_companion(move |pool| foreign.run_here(&inputs, &dtypes, pool))
     }
@@ -65,7 +68,7 @@ impl Foreign {
     fn run_here(&self, inputs: &[Item], dtypes: &[Option<DType>], pool: &Arc<ThreadPool>) -> Result<Vec<Item>> {
         let mut narrowed: Vec<_> = inputs.iter().map(narrow).collect::<Result<_>>()?;
         // rten counts a negative position from one past the end.
-        if let ("SequenceInsert", [Item::Sequence(sequence), _, position]) = (self.op.as_str(), &mut narrowed[..])
+        if let ("SequenceInsert", [Item::Sequence(sequence), _, position]) = (self.node.op.as_str(), &mut narrowed[..])
             && let [back @ i64::MIN..0] = position.array()?.integers()?[..]
         {
             *position = Item::Array(Tensor::scalar((sequence.len() as i64 + back) as i32).into());
@@ -74,8 +77,8 @@ impl Foreign {
         self.refuse_overflow(&narrowed, pool)?;
         // Where no type is declared, rten's int32 stands for that of the first input, or else for int64.
         let first = inputs.first().and_then(|item| item.array().ok()).map(|array| array.dtype);
-        let counts = matches!(self.op.as_str(), "NonZero" | "TopK");
-        let integer = match self.op.as_str() {
+        let counts = matches!(self.node.op.as_str(), "NonZero" | "TopK");
+        let integer = match self.node.op.as_str() {
             "IsInf" | "IsNaN" => DType::Bool,
             _ => first.filter(|dtype| !dtype.is_float() && !counts).unwrap_or(DType::I64),
         };
@@ -92,7 +95,7 @@ impl Foreign {
 
     /// rten's integers wrap at 32 bits. The same work in floats shows whether they did.
     fn refuse_overflow(&self, inputs: &[Item], pool: &Arc<ThreadPool>) -> Result<()> {
-        let data_inputs = match self.op.as_str() {
+        let data_inputs = match self.node.op.as_str() {
             "ReduceSum" | "ReduceProd" | "ReduceL1" | "ReduceSumSquare" | "CumSum" => 1,
             "MatMul" | "Gemm" | "Einsum" | "Sum" | "Pow" => inputs.len(),
             _ => return Ok(()),

@@ -29,7 +29,7 @@ pub use tensor::{dtype_code, dtype_of_code};
 const MAX_FILE_BYTES: usize = (2 << 30) - (16 << 20);
 
 /// Reads a network from memory. Side files are looked for in `folder`, and refused without one.
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub fn decode(bytes: Bytes, folder: Option<&Path>) -> Result<Network> {
     read::network(bytes, &mut SideFiles::in_folder(folder))
 }

@@ -1,6 +1,6 @@
 //! Fake quantization: a float network that computes what the quantized one will.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rayon::prelude::*;
 
@@ -61,8 +61,22 @@ impl Simulation {
         let restored = plan.layers.par_iter().filter_map(restore).collect();
         let mut simulator =
             Simulator { plan, quantization, is_on, restored, layers: BTreeMap::new(), biases: HashMap::new() };
-        let network = edges::rewrite(network, plan, &mut simulator);
-        Self { network, layers: simulator.layers }
+        let mut draft = Draft { network: edges::rewrite(network, plan, &mut simulator), nodes: Vec::new() };
+        let is_half = |node: &&Node| plan.compute(node) == Compute::Half && is_on(Noise::Node(node.id));
+        round_half_outputs(&mut draft, &network.nodes().filter(is_half).flat_map(Node::output_values).collect());
+        Self { network: draft.network, layers: simulator.layers }
+    }
+}
+
+/// Half-precision values are rounded as they are read, and no node reads the network's outputs.
+fn round_half_outputs(draft: &mut Draft, halves: &HashSet<ValueId>) {
+    for entry in draft.network.entries.clone() {
+        for (position, output) in draft.network[entry].outputs.clone().into_iter().enumerate() {
+            if halves.contains(&output) && draft.network[output].is_f32() {
+                draft.network[entry].outputs[position] = round(draft, output, Rounding::Half);
+            }
+        }
+        draft.network[entry].nodes.append(&mut draft.nodes);
     }
 }
 

@@ -1,6 +1,6 @@
-"""Random networks under random settings: each result is valid, and ONNX Runtime agrees with the simulation.
+"""Random networks under random settings: each result is valid, and the runtime agrees with the simulation.
 
-QUANTLINE_RANDOM_GRAPHS sets the number of cases. A case's number is its seed.
+QUANTLINE_RANDOM_GRAPHS sets the number of cases for each format. A case's number is its seed.
 """
 
 import os
@@ -9,35 +9,38 @@ from random import Random
 import numpy as np
 import onnx
 import pytest
+import random_onnx
+import random_tflite
 from onnx_support import constants, session, sqnr_db, summary
-from random_graphs import random_network
+from tflite_runtimes import litert_outputs
 
 CASES = int(os.environ.get("QUANTLINE_RANDOM_GRAPHS", 200))
 SAMPLES = 64
 # Above this, the order of float32 sums decides the figure.
 EXACT_DB = 80
-# Above this, the rounding of float16 inputs and outputs shows, which the simulation leaves out.
-HALF_DB = 60
 PIPELINE = """
-network.path = "float.onnx"
 evaluation = [{ arrays = "evaluation.npy" }]
 accuracy.min-sqnr-db = -inf
-export.path = "out.onnx"
 """
+SCHEMES = {
+    "onnx": ["QAsymmU8"] * 3 + ["QAsymmS8", "QSymmS8", "QSymmS16", "QAsymmU16"],
+    "tflite": ["QAsymmS8"] * 3 + ["QAsymmU8", "QSymmS8", "QSymmS16"],
+}
 
 
-def random_settings(random):
+def random_settings(random, kind):
     settings = {"effort": random.choice(["fast", "balanced", "best"])}
     mode = random.choice(["calibrated"] * 6 + ["static", "runtime", "float", "Float16"])
     if mode == "Float16":
         settings["scheme"] = mode
     else:
         settings["weight-bits"] = random.choice([8, 8, 4])
-        settings["granularity"] = random.choice(["channel", "channel", "tensor"] + ["block"] * 2 * (mode == "float"))
+        blocks = ["block"] * 2 * (mode == "float" and kind == "onnx")
+        settings["granularity"] = random.choice(["channel", "channel", "tensor", *blocks])
     if mode in ("runtime", "float"):
         settings["activations"] = mode
     elif mode != "Float16":
-        settings["scheme"] = random.choice(["QAsymmU8"] * 3 + ["QAsymmS8", "QSymmS8", "QSymmS16", "QAsymmU16"])
+        settings["scheme"] = random.choice(SCHEMES[kind])
     if mode not in ("runtime", "float") and random.random() < 0.2:
         settings["preserve-type"] = "false"
     calibrates = mode == "calibrated" or (mode != "static" and random.random() < 0.5)
@@ -47,7 +50,7 @@ def random_settings(random):
     return "\n".join(lines)
 
 
-def real_outputs(path, samples):
+def onnx_outputs(path, samples):
     """Every output for all samples, converted at integer ends as the network's user would."""
     # By default, ONNX Runtime rounds the activations of a product with integer weights to 8 bits on its own.
     network = session(path, qdq_matmulnbits_accuracy_level="1")
@@ -70,21 +73,18 @@ def real_outputs(path, samples):
         yield (values.astype(np.float32) - offset) * scale
 
 
-@pytest.mark.parametrize("seed", range(CASES))
-def test_result_is_valid_and_runs_as_simulated(seed, tmp_path):
-    random = Random(seed)
-    model, shape = random_network(random)
-    settings = random_settings(random)
+def quantize(folder, kind, shape, settings, seed):
+    """Runs a pipeline on `float.KIND`. Gives the evaluation samples, and the accuracy reported for each output."""
     calibration, evaluation = np.random.default_rng(seed).standard_normal((2, SAMPLES, *shape[1:]), np.float32)
-    onnx.save(model, tmp_path / "float.onnx")
-    np.save(tmp_path / "calibration.npy", calibration)
-    np.save(tmp_path / "evaluation.npy", evaluation)
-    (tmp_path / "net.toml").write_text(PIPELINE + settings)
-    print(settings, *(node.name for node in model.graph.node), sep="\n")
+    np.save(folder / "calibration.npy", calibration)
+    np.save(folder / "evaluation.npy", evaluation)
+    paths = f'network.path = "float.{kind}"\nexport.path = "out.{kind}"'
+    (folder / "net.toml").write_text(paths + PIPELINE + settings)
+    print(settings)
+    return evaluation, summary("net.toml", "--threads=1", cwd=folder)["accuracy"]["outputs"]
 
-    reported = summary("net.toml", "--threads=1", cwd=tmp_path)["accuracy"]["outputs"]
-    onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
-    expected, actual = (real_outputs(tmp_path / name, evaluation) for name in ("float.onnx", "out.onnx"))
+
+def assert_as_simulated(reported, expected, actual, may_be_better):
     for output, floats, results in zip(reported, expected, actual, strict=True):
         assert results.shape == floats.shape
         if np.abs(floats).max() < 1e-6:
@@ -92,8 +92,29 @@ def test_result_is_valid_and_runs_as_simulated(seed, tmp_path):
             assert np.abs(results).max() < 0.5, output["name"]
             continue
         simulated, real = min(output["sqnr_db"], EXACT_DB), min(sqnr_db(floats, results), EXACT_DB)
-        if "Float16" in settings:
-            # On a CPU, ONNX Runtime computes half operators in float32 and skips the roundings between them.
-            assert min(simulated, HALF_DB) <= real + 1, output["name"]
-        else:
-            assert simulated == pytest.approx(real, abs=1), output["name"]
+        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=1), output["name"]
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
+    random = Random(seed)
+    model, shape = random_onnx.random_network(random)
+    onnx.save(model, tmp_path / "float.onnx")
+    print(*(node.name for node in model.graph.node))
+    settings = random_settings(random, "onnx")
+    samples, reported = quantize(tmp_path, "onnx", shape, settings, seed)
+    onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+    expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
+    # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
+    assert_as_simulated(reported, expected, actual, may_be_better="Float16" in settings)
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_tflite_result_runs_as_simulated(seed, tmp_path):
+    random = Random(seed)
+    content, shape = random_tflite.random_network(random)
+    (tmp_path / "float.tflite").write_bytes(content)
+    settings = random_settings(random, "tflite")
+    samples, reported = quantize(tmp_path, "tflite", shape, settings, seed)
+    expected, actual = (litert_outputs(tmp_path / name, samples[:, None]) for name in ("float.tflite", "out.tflite"))
+    assert_as_simulated(reported, expected, actual, may_be_better="Float16" in settings)

@@ -20,6 +20,7 @@ use scope::Scope;
 
 /// The deepest nesting of bodies and function calls together.
 const MAX_DEPTH: usize = 64;
+const LONG_MESSAGE: usize = 400;
 
 struct Reader<'a> {
     network: Network,
@@ -64,9 +65,12 @@ fn opsets(importer: &Message, number: u32) -> Result<BTreeMap<String, i64>> {
     importer.messages(number).map(|import| read(import?)).collect()
 }
 
-/// Names the part of the network that an error is about.
+/// Names the part of the network that an error is about. Of deeply nested parts, the innermost are enough.
 fn at<'a>(part: &'a str, name: &'a [u8]) -> impl Fn(Error) -> Error + 'a {
-    move |error| error.within(format!("{part} `{}`", String::from_utf8_lossy(name)))
+    move |error| match error.to_string().len() {
+        ..LONG_MESSAGE => error.within(format!("{part} `{}`", String::from_utf8_lossy(name))),
+        _ => error,
+    }
 }
 
 impl Reader<'_> {

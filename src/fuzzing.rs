@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::cache::Cache;
 use crate::data::{Dataset, Source};
 use crate::error::Result;
+use crate::format;
 use crate::ir::{Builder, Network};
 use crate::progress::Unwatched;
 use crate::report::{diff::Diff, snapshot::Snapshot};
@@ -12,7 +13,6 @@ use crate::sample::{Sample, Samples};
 use crate::settings::{Effort, Settings, Strategy};
 use crate::stages::{self, Context};
 use crate::tensor::{DType, Tensor};
-use crate::format;
 
 /// Larger inputs would only slow the search down.
 const LARGEST_INPUT: usize = 1024;

@@ -1,5 +1,6 @@
 //! The accuracy methods: each wins back some of what nearest rounding over plain ranges loses.
 
+mod bias;
 mod compensation;
 pub mod layerwise;
 mod patches;

@@ -119,7 +119,7 @@ impl Channels {
         let middle = magnitudes.len() / 2;
         let ordinary = *magnitudes.select_nth_unstable_by(middle, f32::total_cmp).1;
         let expected = |channel: &Channel| {
-            let firing = (channel.magnitudes.powi(2) / (channel.peaks[0] + channel.peaks[1])).max(1.0) as f32;
+            let firing = channel.firings();
             let (seen, widening) = (seen(channel), 1.0 + WIDENING / firing.sqrt());
             let least = ordinary * (FEW_FIRINGS / firing).powi(2).min(1.0);
             Range::of(seen.min * widening, (seen.max * widening).max(least))
@@ -127,10 +127,29 @@ impl Channels {
         self.channels.iter().map(expected).collect()
     }
 
+    /// The share of samples in which the median channel fires.
+    pub fn steadiness(&self) -> f32 {
+        let mut shares: Vec<_> = self
+            .channels
+            .iter()
+            .filter(|c| c.magnitudes > 0.0)
+            .map(|channel| channel.firings() / self.samples as f32)
+            .collect();
+        shares.sort_by(f32::total_cmp);
+        shares.get(shares.len() / 2).copied().unwrap_or(1.0)
+    }
+
     pub fn variances(&self) -> impl Iterator<Item = f32> {
         self.channels
             .iter()
             .map(|channel| (channel.squares / self.count - (channel.sum / self.count).powi(2)).max(0.0) as f32)
+    }
+}
+
+impl Channel {
+    /// How many samples effectively share in its largest values.
+    fn firings(&self) -> f32 {
+        (self.magnitudes.powi(2) / (self.peaks[0] + self.peaks[1])).max(1.0) as f32
     }
 }
 

@@ -76,6 +76,19 @@ pub fn relevant(network: &Network, wiring: &Wiring<'_>, value: ValueId) -> Range
     if wiring.is_output(value) || hull.is_empty() { UNBOUNDED } else { hull }
 }
 
+/// [`relevant`] for a term of a sum that is rectified: what the other term cannot lift above zero is all the same.
+pub fn relevant_in_sum(
+    network: &Network,
+    wiring: &Wiring<'_>,
+    value: ValueId,
+    extent: impl Fn(ValueId) -> Option<Range>,
+) -> Option<Range> {
+    let (add, slot) = wiring.sole_reader(value).filter(|(add, _)| add.kind() == Kind::Add && add.inputs.len() == 2)?;
+    let (sum, other) = (relevant(network, wiring, add.output(0)?), extent(add.input(1 - slot)?)?);
+
+    (sum.min == 0.0 && other.max > 0.0).then(|| Range::of(-other.max, f32::INFINITY))
+}
+
 /// In `x * gate(x)`, with `x` in `slot` of the Mul, the gate.
 pub fn gate_of<'a>(wiring: &Wiring<'a>, mul: &Node, slot: usize) -> Option<&'a Node> {
     wiring.writer(mul.input(usize::from(slot == 0))?).filter(|gate| gate.input(0) == mul.input(slot))

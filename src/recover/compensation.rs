@@ -267,9 +267,17 @@ fn lower_gram(patches: MatRef<'_, f32>) -> Mat<f32> {
 fn refit(mut rows: MatMut<'_, f32>, factor: MatRef<'_, f32>, [quantized, excess]: &[Mat<f32>; 2]) {
     let mut missing = Mat::<f32>::zeros(rows.nrows(), excess.ncols());
     matmul(&mut missing, Accum::Replace, rows.rb_mut(), excess, 1.0, Par::Seq);
-    let mut change = Mat::<f32>::zeros(rows.ncols(), rows.nrows());
-    matmul(&mut change, Accum::Replace, quantized, missing.transpose(), 1.0, Par::Seq);
-    triangular_solve::solve_lower_triangular_in_place(factor, change.as_mut(), Par::Seq);
+    let middle = excess.ncols() / 2;
+    let [first, second] = [0..middle, middle..excess.ncols()].map(|half| {
+        let mut pull = Mat::<f32>::zeros(rows.ncols(), rows.nrows());
+        let (patches, missing) = (quantized.get(.., half.clone()), missing.get(.., half));
+        matmul(&mut pull, Accum::Replace, patches, missing.transpose(), 1.0, Par::Seq);
+        triangular_solve::solve_lower_triangular_in_place(factor, pull.as_mut(), Par::Seq);
+        pull
+    });
+    // The change is trusted as far as the two halves of the samples agree on it. The rest would fit their noise.
+    let (mut change, dispute) = (&first + &second, (first - second).squared_norm_l2());
+    change *= faer::Scale((1.0 - dispute / change.squared_norm_l2()).max(0.0));
     triangular_solve::solve_upper_triangular_in_place(factor.transpose(), change.as_mut(), Par::Seq);
     if change.is_all_finite() {
         rows += change.transpose();
@@ -291,7 +299,6 @@ fn search_step(grid: &Grid, weights: &[f32], powers: &[f32], floor: f32) -> Step
         |count: usize, least: f32| (0..count).map(move |index| 1.0 - (1.0 - least) * index as f32 / count as f32);
     let candidates = match (grid.form.zero_points, weights.len()) {
         (true, _) => shrinks(5, 0.7).cartesian_product(shrinks(5, 0.7)).map(<[f32; 2]>::from).collect_vec(),
-
         (false, ..SHORT_ROW) => shrinks(64, least).map(|shrink| [shrink; 2]).collect(),
         (false, _) => shrinks(16, least).map(|shrink| [shrink; 2]).collect(),
     };

@@ -6,6 +6,7 @@
 use itertools::izip;
 use rayon::prelude::*;
 
+use super::bias;
 use super::compensation::{Observed, requantize};
 use super::patches::Patches;
 use crate::error::Result;
@@ -13,7 +14,7 @@ use crate::exec::{Program, State};
 use crate::ir::{GraphId, Network, Node, ValueId};
 use crate::lower::Simulation;
 use crate::measure::{Pass, Tokens};
-use crate::plan::weights::{Matrix, lane_sum};
+use crate::plan::weights::Matrix;
 use crate::plan::{Layer, Plan, Quantization, Weights};
 use crate::settings::Methods;
 use crate::tensor::{ChannelAxis, Tensor};
@@ -172,17 +173,7 @@ impl Layerwise<'_> {
         let weights = quantization.weights.get_mut(&node.id).expect("every layer has weights");
         let restored = weights.restored(linear, &grid);
         if corrects_bias {
-            let shift = |(first, floats): (usize, Vec<f32>)| -> Vec<f32> {
-                let of_row = |(row, floats): (usize, &[f32])| {
-                    let group = row / (linear.rows() / linear.groups()) * grid.columns;
-                    let mean = |side: usize, row: &[f32]| {
-                        lane_sum(row, &observed.means[side][group..][..grid.columns], |w, x| w * x)
-                    };
-                    mean(0, floats) - mean(1, &restored[row * grid.columns..][..grid.columns])
-                };
-                (first..).zip(floats.chunks_exact(grid.columns)).map(of_row).collect()
-            };
-            let mut corrected: Vec<f32> = matrix.strips().flat_map_iter(shift).collect();
+            let mut corrected = bias::shifts(linear, &matrix, &restored, &observed.means, self.methods.refit);
             corrected.iter_mut().zip(bias.unwrap_or_default()).for_each(|(shift, bias)| *shift += bias);
             weights.bias = Some(corrected);
         }

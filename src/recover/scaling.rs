@@ -6,6 +6,7 @@
 mod apply;
 mod cost;
 mod groups;
+mod noise;
 
 use std::collections::BTreeMap;
 

@@ -142,7 +142,10 @@ impl Refined {
         }
         let wiring = Wiring::new(&self.network);
         let relevant = |value| {
-            self.scaling.scaled.get(&value).copied().unwrap_or_else(|| ranges::relevant(&self.network, &wiring, value))
+            let extent = |other| self.plan.pins.get(&other).map(|pin| pin.range).or(statistics.extent(other));
+            ranges::relevant_in_sum(&self.network, &wiring, value, extent)
+                .or(self.scaling.scaled.get(&value).copied())
+                .unwrap_or_else(|| ranges::relevant(&self.network, &wiring, value))
         };
         self.relevant = (0..self.network.values.len()).map(ValueId).map(relevant).collect();
         self.refuse_raw_pixels(&statistics)?;

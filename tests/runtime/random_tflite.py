@@ -74,7 +74,9 @@ class Builder:
     def mean(self, x):
         shape = self.graph.shape(x)
         axes, keeps = list(range(1, len(shape) - 1)), self.random.random() < 0.5
-        return self.add("MEAN", [x, ints(axes)], [1, *[1] * len(axes) * keeps, shape[-1]], options("Reducer", keepDims=keeps))
+        return self.add(
+            "MEAN", [x, ints(axes)], [1, *[1] * len(axes) * keeps, shape[-1]], options("Reducer", keepDims=keeps)
+        )
 
     def activation(self, x):
         if self.random.random() < 0.15:

@@ -16,76 +16,15 @@ from onnx_support import (
     quantline,
     session,
     sqnr_db,
-    summary,
     weight_codes,
 )
+from small_case import FLOAT, Case, node, normal, value, weight
 
-FLOAT = TensorProto.FLOAT
-PIPELINE = 'network.path = "float.onnx"\nexport.path = "out/net.onnx"\ncalibration = [{ arrays = "samples.npz" }]\n'
 HALF = "--set=quantize.scheme=Float16"
-
-
-def normal(seed, *shape, scale=1.0):
-    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(np.float32)
-
-
-def weight(seed, *shape):
-    """Keeps unit variance through a convolution or a square matrix product."""
-    return normal(seed, *shape, scale=np.prod(shape[1:]) ** -0.5)
 
 
 IMAGES = normal(0, 32, 8, 8, 8)
 ROWS = normal(0, 64, 32)
-
-
-def node(op, inputs, output, **attributes):
-    return helper.make_node(op, inputs.split(), output.split(), name=output.split()[0], **attributes)
-
-
-def value(name, shape, dtype=FLOAT):
-    return helper.make_tensor_value_info(name, dtype, shape)
-
-
-class Case:
-    """A network with the output `y`, its samples and a default pipeline, in a folder."""
-
-    def __init__(self, folder):
-        self.folder, self.source, self.result = folder, folder / "float.onnx", folder / "out" / "net.onnx"
-
-    def write(self, nodes, stored, samples, opset=17, listed=(), rank=None):
-        self.samples = samples if isinstance(samples, dict) else {"x": samples}
-        shapes = {name: (1, *array.shape[1:]) for name, array in self.samples.items()}
-        inputs = [value(name, shape) for name, shape in shapes.items()] + [value(n, stored[n].shape) for n in listed]
-        tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in stored.items()]
-        graph = helper.make_graph(nodes, "case", inputs, [value("y", [None] * (rank or len(shapes["x"])))], tensors)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
-        onnx.checker.check_model(model, full_check=True)
-        onnx.save(model, self.source)
-        np.savez(self.folder / "samples.npz", **self.samples)
-        (self.folder / "net.toml").write_text(PIPELINE)
-        return self
-
-    def run(self, *arguments, **options):
-        reported = summary("net.toml", *arguments, cwd=self.folder, **options)
-        onnx.checker.check_model(self.result, full_check=True)
-        return reported
-
-    def refusal(self, *arguments):
-        message = quantline("run", "net.toml", *arguments, cwd=self.folder, exits=2).stderr
-        assert not self.result.exists()
-        return message
-
-    def both(self, samples=None):
-        return outputs(self.source, samples or self.samples), outputs(self.result, samples or self.samples)
-
-    def db(self, samples=None):
-        return sqnr_db(*self.both(samples))
-
-    def graph(self):
-        return onnx.load(self.result).graph
-
-    def integer_layers(self):
-        return len(list(weight_codes(self.graph())))
 
 
 @pytest.fixture
@@ -451,3 +390,8 @@ def test_a_quantized_network_is_refused(case, activations):
     refused = json.loads(quantline("run", "net.toml", "--json", cwd=case.folder, exits=2).stdout)[0]
     assert "quantized already" in refused["error"]["message"]
     assert not case.result.exists()
+
+
+def test_pixels_against_a_normalized_range_are_refused(case):
+    two_layers(case, np.random.default_rng(0).integers(0, 256, ROWS.shape).astype(np.float32))
+    assert "pixels of 0..255" in case.refusal("--set=override.0.input=x", "--set=override.0.range=-1,1")

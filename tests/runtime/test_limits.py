@@ -35,7 +35,9 @@ def write(folder, nodes, stored=None, functions=(), shape=(1, 4), tables=ARRAYS)
     """A dense layer from `x` to `a`, which calls for calibration, and then the nodes, which end in `y`."""
     stored = {"w": np.eye(shape[-1], dtype=np.float32), **(stored or {})}
     tensors = [t if isinstance(t, TensorProto) else numpy_helper.from_array(t, name) for name, t in stored.items()]
-    graph = helper.make_graph([node("MatMul", "x w", "a"), *nodes], "g", [value("x", shape=shape)], [value("y")], tensors)
+    graph = helper.make_graph(
+        [node("MatMul", "x w", "a"), *nodes], "g", [value("x", shape=shape)], [value("y")], tensors
+    )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("local", 1)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, functions=functions), folder / "net.onnx")
     np.savez(folder / "samples.npz", x=np.ones(shape, np.float32))

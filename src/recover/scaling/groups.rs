@@ -107,7 +107,7 @@ impl<'a> Finder<'a> {
             self.start(output, linear.channels).sources.push((node, linear));
         } else if !carried.is_empty() {
             self.carry(node, &carried, output);
-        } else if let Some(slots) = self.factor_slots(node) {
+        } else if let Some(slots) = self.factor_slots(node).filter(|_| !self.is_better_copied(output)) {
             self.start(output, ChannelAxis::Last).constants.extend(slots.into_iter().map(|slot| (node, slot)));
         } else if matches!(node.kind(), Kind::Function(_) | Kind::Mul | Kind::Add | Kind::Clamp) {
             let axis = node.input_values().find_map(|input| self.axes.get(&input).copied());
@@ -191,6 +191,15 @@ impl<'a> Finder<'a> {
             }
             _ => None,
         }
+    }
+
+    /// A residual needs a layer norm's true values, so scaling costs one Mul either way. A scaled copy can
+    /// leave its outlier channels out.
+    fn is_better_copied(&self, output: ValueId) -> bool {
+        let shift = self.wiring.sole_reader(output).filter(|(add, _)| add.kind() == Kind::Add);
+        let readers = self.wiring.readers(shift.and_then(|(add, _)| add.output(0)).unwrap_or(output));
+        let is_layer = |(reader, _): &(&Node, usize)| self.plan.layers.contains_key(&reader.id);
+        self.has_floats && readers.iter().any(is_layer) && readers.iter().any(|(reader, _)| reader.kind() == Kind::Add)
     }
 
     fn carry(&mut self, node: &'a Node, slots: &[usize], output: ValueId) {

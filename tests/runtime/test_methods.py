@@ -1,0 +1,43 @@
+"""Small graphs on which one accuracy method has to pay, judged on ONNX Runtime and on samples it has not seen."""
+
+import numpy as np
+import pytest
+from small_case import Case, node, normal, weight
+
+
+@pytest.fixture
+def case(tmp_path):
+    return Case(tmp_path)
+
+
+def test_a_residual_spends_no_codes_on_what_the_relu_drops(case):
+    """One channel of the branch lies far below anything that the skip could lift above zero."""
+    nodes = [node("Conv", "x w", "skip"), node("Conv", "skip v b", "branch"), node("Add", "skip branch", "sum")]
+    nodes += [node("Relu", "sum", "active"), node("Conv", "active w", "y")]
+    stored = {"w": weight(1, 8, 8, 1, 1), "v": weight(2, 8, 8, 1, 1), "b": np.float32([-300] + [0] * 7)}
+    case.write(nodes, stored, normal(0, 32, 8, 8, 8)).run("--set=quantize.channel-scaling=false")
+    assert case.db({"x": normal(3, 8, 8, 8, 8)}) > 28
+
+
+def test_outliers_of_a_layer_norm_bypass_the_layer_beside_a_residual(case):
+    gains = np.ones(256, np.float32)
+    gains[:4] = 60
+    nodes = [node("LayerNormalization", "x gains", "normed"), node("MatMul", "normed w", "product")]
+    nodes += [node("Add", "product normed", "sum"), node("Div", "sum gains", "y")]
+    w = weight(1, 256, 256)
+    w[:4] = 0
+    w[:4, :4] = 1
+    case.write(nodes, {"gains": gains, "w": w}, normal(0, 64, 8, 256)).run()
+    assert case.db({"x": normal(3, 8, 8, 256)}) > 35
+
+
+def test_refit_does_not_fit_the_noise_of_few_samples(case):
+    nodes = [node("MatMul", f"h{index} w{index}".replace("h0", "x"), f"h{index + 1}") for index in range(8)]
+    stored = {f"w{index}": np.linalg.qr(normal(index, 64, 64))[0] for index in range(8)}
+    case.write([*nodes, node("Tanh", "h8", "y")], stored, normal(9, 96, 64))
+
+    def unseen_db(refit):
+        case.run("--set=quantize.effort=best", f"--set=quantize.refit={refit}")
+        return case.db({"x": normal(10, 512, 64)})
+
+    assert unseen_db("true") > unseen_db("false") - 0.2

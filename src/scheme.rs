@@ -49,8 +49,8 @@ pub struct Params {
 pub enum Rounding {
     /// To the nearest code, ties to even, and back.
     Fixed(Params),
-    /// As `Fixed`, to unsigned 8 bits over each tensor's own extent.
-    Runtime,
+    /// As `Fixed`, to 8 bits over the own extent of each run of so many elements, or of the whole tensor.
+    Runtime(Option<usize>),
     /// To half precision and back.
     Half,
 }

@@ -40,6 +40,9 @@ pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization,
     let (scales, codes, biases) = Default::default();
     let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases };
     let mut lowered = edges::rewrite(network, plan, &mut qdq);
+    if !plan.encodings.is_empty() {
+        shield_outputs(&mut lowered);
+    }
 
     let is_narrow = |layer: &Layer| layer.form.bits == 4 || layer.form.granularity == Granularity::Block;
     let is_wide = plan.encodings.iter().any(|encoding| encoding.scheme.is_16_bit_integer());
@@ -51,6 +54,23 @@ pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization,
         upgrade_opset(&mut lowered, WIDE_OPSET)?;
     }
     Ok(lowered)
+}
+
+/// ONNX Runtime moves a QuantizeLinear up through a Transpose, and so rounds and clips an output of the
+/// network that the Transpose reads. It leaves one alone that stands behind an Identity.
+fn shield_outputs(network: &mut Network) {
+    let main = network.entries[0];
+    for (position, output) in network[main].outputs.clone().into_iter().enumerate() {
+        let is_transposed =
+            network[main].nodes.iter().any(|node| node.is("Transpose") && node.input(0) == Some(output));
+        if is_transposed && network[output].is_f32() && !network[main].inputs.contains(&output) {
+            let copy = network.add_value(network[output].clone());
+            network.hand_over_name(output, copy, "inner");
+            let identity = network.make_node("Identity", &[output], &[copy]);
+            network[main].nodes.push(identity);
+            network[main].outputs[position] = copy;
+        }
+    }
 }
 
 /// A constant named after another value.
@@ -148,7 +168,10 @@ impl Qdq<'_> {
         let name =
             layer.bias.map_or_else(|| format!("{}_bias", draft.network.label(node)), |b| draft.network[b].name.clone());
         let Some((codes, scales)) = self.quantization.bias_codes(self.plan, node.id) else {
-            let floats = self.quantization.restored_bias(&draft.network, self.plan, node.id);
+            let mut floats = self.quantization.restored_bias(&draft.network, self.plan, node.id);
+            if self.would_break_as_gemm(&draft.network, node) {
+                floats = floats.reshaped([1, 1, floats.count()]);
+            }
             return Some(draft.network.add_constant(name, floats));
         };
         let floats = draft.network.add_value(Value::new(name, DType::F32));
@@ -160,6 +183,14 @@ impl Qdq<'_> {
             dequantize.set_attribute("axis", Attribute::Int(0));
         }
         Some(floats)
+    }
+
+    /// Given a bias of one axis, ONNX Runtime turns a batched MatMul into a Gemm between Reshapes. With signed
+    /// codes at opset 21, it then refuses the conversions that it has added itself.
+    fn would_break_as_gemm(&self, network: &Network, node: &Node) -> bool {
+        let is_signed = self.plan.compute(node).scheme().is_some_and(|scheme| scheme.dtype() == DType::I8);
+        let is_batched = node.output(0).and_then(|product| network[product].rank()).is_some_and(|rank| rank > 2);
+        self.target.signed_branches_unfused && is_signed && is_batched && node.is("MatMul")
     }
 
     /// Looks codes and scales up apart, so that no runtime turns the whole table into floats.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::edges::{self, Dialect, Draft};
-use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ValueId};
+use crate::ir::{Attribute, Format, Network, Node, NodeId, OWN_DOMAIN, ValueId};
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::Rounding;
 use crate::tensor::{DType, Tensor};
@@ -94,7 +94,9 @@ impl Simulator<'_> {
         let weight = draft.network.add_constant("weights", weights);
         node.set_input(linear.weight_slot, weight);
         if let (Compute::Runtime, Some(input)) = (self.plan.compute(node), node.input(linear.input_slot)) {
-            node.set_input(linear.input_slot, round(draft, input, Rounding::Runtime));
+            // LiteRT gives each row of a dense layer's input a range of its own.
+            let run = (draft.network.format == Format::Tflite && linear.window.is_none()).then(|| linear.columns());
+            node.set_input(linear.input_slot, round(draft, input, Rounding::Runtime(run)));
         }
         let bias = bias_site.map(|(adder, slot)| {
             let bias = self.quantization.restored_bias(&draft.network, self.plan, node.id);

@@ -395,3 +395,18 @@ def test_a_quantized_network_is_refused(case, activations):
 def test_pixels_against_a_normalized_range_are_refused(case):
     two_layers(case, np.random.default_rng(0).integers(0, 256, ROWS.shape).astype(np.float32))
     assert "pixels of 0..255" in case.refusal("--set=override.0.input=x", "--set=override.0.range=-1,1")
+
+
+def test_an_output_stays_float_before_a_transposed_layer_input(case):
+    nodes = [node("Tanh", "x", "y"), node("Transpose", "y", "turned", perm=[0, 3, 1, 2]), node("Conv", "turned w", "z")]
+    model = onnx.load(case.write(nodes, {"w": weight(1, 8, 8, 1, 1)}, IMAGES).source)
+    model.graph.output.append(value("z", [None] * 4))
+    onnx.save(model, case.source)
+    case.run()
+    assert case.db() > 100
+
+
+def test_a_signed_batched_product_with_a_bias_loads_at_opset_21(case):
+    nodes = [node("MatMul", "x w", "product"), node("Add", "product b", "y")]
+    case.write(nodes, {"w": weight(1, 8, 8), "b": normal(2, 8)}, IMAGES, opset=21).run("--set=quantize.scheme=QAsymmS8")
+    assert case.db() > 30

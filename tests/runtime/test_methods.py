@@ -20,14 +20,13 @@ def test_a_residual_spends_no_codes_on_what_the_relu_drops(case):
 
 
 def test_outliers_of_a_layer_norm_bypass_the_layer_beside_a_residual(case):
-    gains = np.ones(256, np.float32)
-    gains[:4] = 60
-    nodes = [node("LayerNormalization", "x gains", "normed"), node("MatMul", "normed w", "product")]
-    nodes += [node("Add", "product normed", "sum"), node("Div", "sum gains", "y")]
+    """Four channels are huge and their weights are not small, so no factor can help."""
+    shifts = np.float32([100, -100] * 2 + [0] * 252)
+    nodes = [node("LayerNormalization", "x ones shifts", "normed"), node("MatMul", "normed w", "product")]
+    nodes += [node("Add", "product normed", "sum"), node("Sub", "sum mean", "y")]
     w = weight(1, 256, 256)
-    w[:4] = 0
-    w[:4, :4] = 1
-    case.write(nodes, {"gains": gains, "w": w}, normal(0, 64, 8, 256)).run()
+    stored = {"ones": np.ones(256, np.float32), "shifts": shifts, "w": w, "mean": shifts @ w + shifts}
+    case.write(nodes, stored, normal(0, 64, 8, 256)).run()
     assert case.db({"x": normal(3, 8, 8, 256)}) > 35
 
 

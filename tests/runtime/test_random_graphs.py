@@ -12,7 +12,7 @@ import pytest
 import random_onnx
 import random_tflite
 from onnx_support import constants, session, sqnr_db, summary
-from tflite_runtimes import litert_outputs
+from tflite_runtimes import litert_outputs, operators
 
 CASES = int(os.environ.get("QUANTLINE_RANDOM_GRAPHS", 200))
 SAMPLES = 64
@@ -84,7 +84,11 @@ def quantize(folder, kind, shape, settings, seed):
     return evaluation, summary("net.toml", "--threads=1", cwd=folder)["accuracy"]["outputs"]
 
 
-def assert_as_simulated(reported, expected, actual, may_be_better):
+def assert_as_simulated(reported, expected, actual, settings, operators):
+    # The average of a few codes often lies just between two, and runtimes round such ties their own way.
+    slack_db = 2 if any("average" in op.lower() or op == "MEAN" for op in operators) else 1
+    # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
+    may_be_better = "Float16" in settings
     for output, floats, results in zip(reported, expected, actual, strict=True):
         assert results.shape == floats.shape
         if np.abs(floats).max() < 1e-6:
@@ -92,7 +96,7 @@ def assert_as_simulated(reported, expected, actual, may_be_better):
             assert np.abs(results).max() < 0.5, output["name"]
             continue
         simulated, real = min(output["sqnr_db"], EXACT_DB), min(sqnr_db(floats, results), EXACT_DB)
-        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=1), output["name"]
+        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=slack_db), output["name"]
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -105,8 +109,7 @@ def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
     samples, reported = quantize(tmp_path, "onnx", shape, settings, seed)
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
-    # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
-    assert_as_simulated(reported, expected, actual, may_be_better="Float16" in settings)
+    assert_as_simulated(reported, expected, actual, settings, [node.op_type for node in model.graph.node])
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -117,4 +120,4 @@ def test_tflite_result_runs_as_simulated(seed, tmp_path):
     settings = random_settings(random, "tflite")
     samples, reported = quantize(tmp_path, "tflite", shape, settings, seed)
     expected, actual = (litert_outputs(tmp_path / name, samples[:, None]) for name in ("float.tflite", "out.tflite"))
-    assert_as_simulated(reported, expected, actual, may_be_better="Float16" in settings)
+    assert_as_simulated(reported, expected, actual, settings, operators(tmp_path / "float.tflite"))

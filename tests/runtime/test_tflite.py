@@ -10,7 +10,7 @@ import tflite_runtimes as runtimes
 from ai_edge_litert import schema_py_generated as schema
 from onnx_support import ROOT, quantline, sqnr_db, summary
 from tflite_cases import CASES, IMAGE, STEPS, Graph, detector, floats, mixed, network, options, steep_channel
-from tflite_runtimes import litert, litert_outputs, parsed
+from tflite_runtimes import litert, litert_outputs, operators, parsed
 
 SAMPLES = floats(24, *IMAGE, scale=1)
 INTEGER_ENDS = "quantize.preserve-type=false"
@@ -50,12 +50,6 @@ def prepare(folder, content, samples=None, tables=""):
 def run(folder, *settings):
     quantline("run", "net.toml", *(f"--set={setting}" for setting in settings), cwd=folder)
     return folder / "out.tflite"
-
-
-def operators(path):
-    model = parsed(path)
-    names = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-    return [names[model.operatorCodes[op.opcodeIndex].builtinCode] for op in model.subgraphs[0].operators]
 
 
 def float_error(folder, source, samples):

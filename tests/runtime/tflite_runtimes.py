@@ -22,6 +22,12 @@ def parsed(path):
     return schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
 
 
+def operators(path):
+    model = parsed(path)
+    names = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+    return [names[model.operatorCodes[op.opcodeIndex].builtinCode] for op in model.subgraphs[0].operators]
+
+
 def interpreter(path, kernels="default"):
     runtime = Interpreter(str(path), num_threads=1, experimental_op_resolver_type=KERNELS[kernels])
     runtime.allocate_tensors()

@@ -10,8 +10,8 @@ use crate::exec::kernels::pointwise::Unary;
 use crate::exec::kernels::rows;
 use crate::exec::schedule::Step;
 use crate::ir::ValueId;
-use crate::scheme::{Params, Scheme};
-use crate::tensor::DType;
+use crate::scheme::{Params, Rounding, Scheme};
+use crate::tensor::{DType, Tensor};
 
 /// The operand whose storage an elementwise step may reuse: one that dies there and has the result's shape.
 pub fn overwritable(scope: Scope<'_>, step: &Step) -> Option<(usize, ValueId)> {
@@ -71,11 +71,21 @@ pub fn start_chain(call: &mut Call<'_>, first: Array, action: Action<'_>) -> Res
     })
 }
 
-/// Rounds to the codes that DynamicQuantizeLinear would choose.
+/// Rounds to the codes that a kernel would choose at inference, as DynamicQuantizeLinear does.
 pub fn round_to_own_extent(call: &mut Call<'_>) -> Result<Outcome> {
+    let own_params = |values: &[f32]| {
+        let (min, max) = rows::extent_with_zero(values);
+        let scale = Some((max - min) / 255.0).filter(|&scale| scale > 0.0).unwrap_or(1.0);
+        Params { scheme: Scheme::QAsymmU8, scale, offset: (-min / scale).clamp(0.0, 255.0).round_ties_even() as i32 }
+    };
     let input = call.input(0)?;
-    let (min, max) = rows::extent_with_zero(&input.floats()?);
-    let scale = Some((max - min) / 255.0).filter(|&scale| scale > 0.0).unwrap_or(1.0);
-    let offset = (-min / scale).clamp(0.0, 255.0).round_ties_even() as i32;
-    start_chain(call, input.clone(), Action::Unary(Unary::Round(Params { scheme: Scheme::QAsymmU8, scale, offset })))
+    let Some(Rounding::Runtime(Some(run))) = call.node.rounding() else {
+        return start_chain(call, input.clone(), Action::Unary(Unary::Round(own_params(&input.floats()?))));
+    };
+    let mut values = input.arranged(false)?.floats()?.into_owned();
+    for run in values.chunks_mut(run.max(1)) {
+        let params = own_params(run);
+        run.iter_mut().for_each(|x| *x = params.dequantize(params.quantize(*x)));
+    }
+    Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
 }

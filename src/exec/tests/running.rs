@@ -49,7 +49,7 @@ fn block() -> (Network, Sample) {
     let residual = builder.node("residual", "Sub", &[silu, gated], &[]);
     let squared = builder.node("squared", "Mul", &[residual, residual], &[]);
     let half = round(&mut builder, squared, Rounding::Half);
-    let y = round(&mut builder, half, Rounding::Runtime);
+    let y = round(&mut builder, half, Rounding::Runtime(None));
     (builder.finish(&[y, sigmoid]), sample(vec![random(&mut rng, &[1, 3, 19, 23])]))
 }
 
@@ -113,8 +113,9 @@ fn runtime_and_half_rounding_give_known_values() {
             Program::new(&builder.finish(&[y])).unwrap().run(&sample(vec![Tensor::vector(values.to_vec())]), &mut ());
         outputs.unwrap()[0].to_f32().to_vec()
     };
-    assert_eq!(rounded(Rounding::Runtime, &[-110.0, 400.0, 3.0, 5.0, 0.9]), [-110.0, 400.0, 4.0, 4.0, 0.0]);
-    assert_eq!(rounded(Rounding::Runtime, &[0.0, 0.0]), [0.0, 0.0]);
+    assert_eq!(rounded(Rounding::Runtime(None), &[-110.0, 400.0, 3.0, 5.0, 0.9]), [-110.0, 400.0, 4.0, 4.0, 0.0]);
+    assert_eq!(rounded(Rounding::Runtime(None), &[0.0, 0.0]), [0.0, 0.0]);
+    assert_eq!(rounded(Rounding::Runtime(Some(2)), &[510.0, 3.0, 255.0, 3.0]), [510.0, 4.0, 255.0, 3.0]);
     assert_eq!(rounded(Rounding::Half, &[2049.0, 2051.0, 7e4]), [2048.0, 2052.0, f32::INFINITY]);
 }
 

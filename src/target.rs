@@ -42,6 +42,10 @@ pub struct Target {
     /// A signed tensor with several readers keeps its neighbours out of integer kernels.
     #[serde(default)]
     pub signed_branches_unfused: bool,
+    /// The runtime merges a MatMul and its Add into a Gemm, which a float bias keeps out of integer kernels.
+    /// So a bias on plain rows is an integer, and a batched one of fixed shape gets three axes, which prevents the merge.
+    #[serde(default)]
+    pub merges_bias: bool,
     pub activations: Vec<Activations>,
     pub weight_bits: Vec<u8>,
     pub granularities: Vec<Granularity>,

@@ -73,6 +73,15 @@ fn shield_outputs(network: &mut Network) {
     }
 }
 
+/// Only with sizes that it knows does the runtime merge such a product with its bias.
+fn is_fixed_batched_product(network: &Network, node: &Node) -> bool {
+    let is_fixed = |&value: &ValueId| network[value].shape.iter().flatten().all(|size| size.fixed().is_some());
+    let is_batched = |product: &ValueId| node.is("MatMul") && network[*product].rank().is_some_and(|rank| rank > 2);
+    node.output(0)
+        .filter(is_batched)
+        .is_some_and(|product| is_fixed(&product) || network.main().inputs.iter().all(is_fixed))
+}
+
 /// A constant named after another value.
 fn constant(draft: &mut Draft, after: ValueId, suffix: &str, tensor: Tensor) -> ValueId {
     let name = format!("{}_{suffix}", draft.network[after].name);
@@ -169,7 +178,7 @@ impl Qdq<'_> {
             layer.bias.map_or_else(|| format!("{}_bias", draft.network.label(node)), |b| draft.network[b].name.clone());
         let Some((codes, scales)) = self.quantization.bias_codes(self.plan, node.id) else {
             let mut floats = self.quantization.restored_bias(&draft.network, self.plan, node.id);
-            if self.would_break_as_gemm(&draft.network, node) {
+            if self.target.merges_bias && is_fixed_batched_product(&draft.network, node) {
                 floats = floats.reshaped([1, 1, floats.count()]);
             }
             return Some(draft.network.add_constant(name, floats));
@@ -183,14 +192,6 @@ impl Qdq<'_> {
             dequantize.set_attribute("axis", Attribute::Int(0));
         }
         Some(floats)
-    }
-
-    /// Given a bias of one axis, ONNX Runtime turns a batched MatMul into a Gemm between Reshapes. With signed
-    /// codes at opset 21, it then refuses the conversions that it has added itself.
-    fn would_break_as_gemm(&self, network: &Network, node: &Node) -> bool {
-        let is_signed = self.plan.compute(node).scheme().is_some_and(|scheme| scheme.dtype() == DType::I8);
-        let is_batched = node.output(0).and_then(|product| network[product].rank()).is_some_and(|rank| rank > 2);
-        self.target.signed_branches_unfused && is_signed && is_batched && node.is("MatMul")
     }
 
     /// Looks codes and scales up apart, so that no runtime turns the whole table into floats.

@@ -159,12 +159,13 @@ fn scales_and_shifts() {
         ),
         // The weights and bias that a second layer reads must not change.
         ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; z = Conv x w b; return y z", "Conv Conv"),
-        ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; return c y", "Conv Mul Add"),
-        ("IMAGE; NORM; y = BatchNormalization x g o m v; return y", "Mul Add"),
+        ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; return c y", "Conv Conv"),
+        ("IMAGE; NORM; y = BatchNormalization x g o m v; return y", "Conv"),
+        ("ROWS; NORM; y = BatchNormalization x g o m v; return y", "Mul Add"),
         // The batch norm's channels are the rows here, not the layer's outputs.
         (
             "input x 2,4,5; w = random 5,4; NORM; c = MatMul x w; y = BatchNormalization c g o m v; return y",
-            "MatMul Mul Add",
+            "MatMul Conv",
         ),
     ];
     let declines = [

@@ -97,6 +97,11 @@ impl Ties<'_> {
             node.kind() == Kind::Mover && node.input_values().filter(|&v| site.network[v].is_f32()).count() > 1;
         for result in site.results(node) {
             let is_pinned = site.wishes.pins.contains_key(&result);
+            let wants_codes = |reader: &Node| {
+                plan.compute(reader).scheme() == Some(scheme)
+                    || reader.kind() == Kind::Clamp && site.wishes.of(reader).calibrated() == Some(scheme)
+            };
+            let is_read_as_codes = site.wiring.readers(result).iter().any(|(reader, _)| wants_codes(reader));
             let encoding = match operands.as_slice() {
                 [(_, only)] if same_scale && !is_pinned && !brings_values => self.encoding(*only, scheme),
                 _ if same_scale => {
@@ -108,7 +113,7 @@ impl Ties<'_> {
                     }
                     shared
                 }
-                _ => match self.absorbable_clamp(plan, node, result, scheme) {
+                _ => match self.absorbable_clamp(node, result, scheme) {
                     Some((clamp, clamped)) => {
                         let shared = self.encoding(clamped, scheme);
                         let reason = "applied by the kernel before it".to_owned();
@@ -118,7 +123,8 @@ impl Ties<'_> {
                         plan.absorbed.insert(result, clamped);
                         shared
                     }
-                    None if writes_floats(site, node) => continue,
+                    // A kernel writes floats or codes, and the runtime would run a layer that needs both in floats.
+                    None if writes_floats(site, node) && !is_read_as_codes => continue,
                     None => {
                         let own = self.encoding(result, scheme);
                         self.encodings[own.0].fixed = site.target.fixed_output(node, scheme);
@@ -132,13 +138,7 @@ impl Ties<'_> {
     }
 
     /// The clamp, and its output, that alone reads a result and can be left to the writer's kernel.
-    fn absorbable_clamp<'a>(
-        &self,
-        plan: &Plan,
-        writer: &Node,
-        result: ValueId,
-        scheme: Scheme,
-    ) -> Option<(&'a Node, ValueId)>
+    fn absorbable_clamp<'a>(&self, writer: &Node, result: ValueId, scheme: Scheme) -> Option<(&'a Node, ValueId)>
     where
         Self: 'a,
     {
@@ -148,9 +148,9 @@ impl Ties<'_> {
         let computes = matches!(writer.kind(), Kind::Weighted | Kind::Add | Kind::Sub | Kind::Mul);
         let is_clamp = slot == 0 && clamp.kind() == Kind::Clamp && site.network.clamp_bounds(clamp).is_some();
         let agrees = site.wishes.of(clamp).calibrated() == Some(scheme) || !site.wishes.of(clamp).scheme_is_overridden;
-        let needs_codes = !writes_floats(site, writer) || plan.compute(clamp).scheme().is_some();
+
         let is_pinned = site.wishes.pins.contains_key(&result);
-        (computes && is_clamp && agrees && needs_codes && !is_pinned).then_some((clamp, clamped))
+        (computes && is_clamp && agrees && !is_pinned).then_some((clamp, clamped))
     }
 
     /// Lets a residual Add read the codes that a layer reads, so that the runtime can fuse it.

@@ -285,7 +285,15 @@ pub(super) fn layers(site: &Site<'_>, plan: &Plan) -> BTreeMap<NodeId, Layer> {
             Some(slot) => (Some((node.id, slot)), node.input(slot), bias_type),
             None => {
                 let added = added_bias(site, plan, node, &linear).filter(|_| !is_table);
-                (added.map(|(site, _)| site), added.map(|(_, bias)| bias), BiasType::Float32)
+                // On plain rows the runtime merges the two into a Gemm, which is an integer one only with such a bias.
+                let is_merged = site.target.merges_bias
+                    && added.is_some()
+                    && node.output(0).is_some_and(|product| site.network[product].rank() == Some(2));
+                (
+                    added.map(|(site, _)| site),
+                    added.map(|(_, bias)| bias),
+                    if is_merged { bias_type } else { BiasType::Float32 },
+                )
             }
         };
         layers.push((node, Layer { linear, is_table, form, bias_site, weight, bias, bias_type }));

@@ -406,7 +406,41 @@ def test_an_output_stays_float_before_a_transposed_layer_input(case):
     assert case.db() > 100
 
 
-def test_a_signed_batched_product_with_a_bias_loads_at_opset_21(case):
+@pytest.mark.parametrize(
+    ("setting", "kernel"),
+    [
+        ("scheme=QAsymmU8", "MatMulIntegerToFloat"),
+        ("scheme=QAsymmS8", "MatMulIntegerToFloat"),
+        ("granularity=block", "MatMulNBits"),
+    ],
+)
+def test_a_batched_product_of_fixed_shape_fuses_with_its_bias(case, setting, kernel):
     nodes = [node("MatMul", "x w", "product"), node("Add", "product b", "y")]
-    case.write(nodes, {"w": weight(1, 8, 8), "b": normal(2, 8)}, IMAGES, opset=21).run("--set=quantize.scheme=QAsymmS8")
+    case.write(nodes, {"w": weight(1, 32, 32), "b": normal(2, 32)}, normal(0, 32, 5, 32), opset=21)
+    case.run(f"--set=quantize.{setting}")
     assert case.db() > 30
+    assert kernels(case.result)[kernel] == 1
+
+
+def test_a_batch_norm_after_a_concatenation_keeps_its_small_gains(case):
+    nodes = [node("Conv", "x w", "a"), node("Concat", "x a", "both", axis=1)]
+    nodes += [node("BatchNormalization", "both gain zeros zeros ones", "normed"), node("Conv", "normed v", "y")]
+    gain, v = np.float32([300] + [1] * 15), weight(2, 8, 16, 1, 1)
+    stored = {"w": weight(1, 8, 8, 1, 1), "v": v / gain[:, None, None], "gain": gain}
+    case.write(nodes, {**stored, "zeros": 0 * gain, "ones": gain / gain}, IMAGES).run()
+    assert case.db() > 30
+    assert kernels(case.result)["QLinearConv"] == 3
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        [node("Add", "product b", "y")],
+        [node("Relu", "product", "active"), node("Sin", "active", "y")],
+        [node("MatMul", "product w", "second"), node("Sub", "second product", "y")],
+    ],
+)
+def test_a_dense_layer_runs_in_integers_whatever_reads_it(case, tail):
+    case.write([node("MatMul", "x w", "product"), *tail], {"w": weight(1, 32, 32), "b": normal(2, 32)}, ROWS).run()
+    assert case.db() > 30
+    assert not FLOAT_KERNELS & kernels(case.result).keys()

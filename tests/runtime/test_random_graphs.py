@@ -11,7 +11,7 @@ import onnx
 import pytest
 import random_onnx
 import random_tflite
-from onnx_support import constants, session, sqnr_db, summary
+from onnx_support import FLOAT_KERNELS, constants, kernels, session, sqnr_db, summary
 from tflite_runtimes import litert_outputs, operators
 
 CASES = int(os.environ.get("QUANTLINE_RANDOM_GRAPHS", 200))
@@ -74,14 +74,14 @@ def onnx_outputs(path, samples):
 
 
 def quantize(folder, kind, shape, settings, seed):
-    """Runs a pipeline on `float.KIND`. Gives the evaluation samples, and the accuracy reported for each output."""
+    """Runs a pipeline on `float.KIND`. Gives the evaluation samples, and the summary."""
     calibration, evaluation = np.random.default_rng(seed).standard_normal((2, SAMPLES, *shape[1:]), np.float32)
     np.save(folder / "calibration.npy", calibration)
     np.save(folder / "evaluation.npy", evaluation)
     paths = f'network.path = "float.{kind}"\nexport.path = "out.{kind}"'
     (folder / "net.toml").write_text(paths + PIPELINE + settings)
     print(settings)
-    return evaluation, summary("net.toml", "--threads=1", cwd=folder)["accuracy"]["outputs"]
+    return evaluation, summary("net.toml", "--threads=1", cwd=folder)
 
 
 def assert_as_simulated(reported, expected, actual, settings, operators):
@@ -89,7 +89,7 @@ def assert_as_simulated(reported, expected, actual, settings, operators):
     slack_db = 2 if any("average" in op.lower() or op == "MEAN" for op in operators) else 1
     # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
     may_be_better = "Float16" in settings
-    for output, floats, results in zip(reported, expected, actual, strict=True):
+    for output, floats, results in zip(reported["accuracy"]["outputs"], expected, actual, strict=True):
         assert results.shape == floats.shape
         if np.abs(floats).max() < 1e-6:
             # Branches can cancel, and silence has no signal-to-noise ratio.
@@ -108,6 +108,8 @@ def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
     settings = random_settings(random, "onnx")
     samples, reported = quantize(tmp_path, "onnx", shape, settings, seed)
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+    if reported["integer_share"] == 1 and "QAsymmU8" in settings:
+        assert not FLOAT_KERNELS & kernels(tmp_path / "out.onnx").keys()
     expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
     assert_as_simulated(reported, expected, actual, settings, [node.op_type for node in model.graph.node])
 

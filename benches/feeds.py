@@ -1,4 +1,4 @@
-"""The user's images and sentences as a network's inputs, one sample at a time."""
+"""The user's images, sentences and arrays as a network's inputs, one sample at a time."""
 
 import csv
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ Labelled = tuple[Feed, int | None]
 
 
 def read(network: Path, source: Path) -> Iterator[Labelled]:
+    if source.suffix == ".npy":
+        return (({"x": np.array(sample[None])}, None) for sample in np.load(source, mmap_mode="r"))
     return sentences(network, source) if reads_text(network) else images(source)
 
 

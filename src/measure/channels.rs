@@ -22,6 +22,8 @@ const ORDINARY_PEAK: f32 = 2.0;
 const WIDENING: f32 = 4.0;
 /// A channel that fired in no more samples than this is taken to reach as far as an ordinary one.
 const FEW_FIRINGS: f32 = 5.5;
+/// A maximum that this many samples share in is still doubled to be safe.
+const CONFIRMING: f32 = 32.0;
 
 /// One activation, channel by channel.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -127,13 +129,21 @@ impl Channels {
         self.channels.iter().map(expected).collect()
     }
 
-    /// The share of samples in which the median channel fires.
+    /// What each channel is very unlikely to exceed: far more than was seen, unless many samples agree on that.
+    pub fn safe_maxima(&self) -> impl Iterator<Item = f32> {
+        let safe = |(channel, reach): (&Channel, Range)| {
+            channel.extent.max.max(reach.max) * (1.0 + CONFIRMING / channel.firings())
+        };
+        self.channels.iter().zip(self.reaches()).map(safe)
+    }
+
+    /// The share of samples in which the median channel fires, beyond the few that chance would give it.
     pub fn steadiness(&self) -> f32 {
         let mut shares: Vec<_> = self
             .channels
             .iter()
             .filter(|c| c.magnitudes > 0.0)
-            .map(|channel| channel.firings() / self.samples as f32)
+            .map(|channel| (channel.firings() - FEW_FIRINGS) / self.samples as f32)
             .collect();
         shares.sort_by(f32::total_cmp);
         shares.get(shares.len() / 2).copied().unwrap_or(1.0)

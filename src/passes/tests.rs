@@ -161,7 +161,7 @@ fn scales_and_shifts() {
         ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; z = Conv x w b; return y z", "Conv Conv"),
         ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; return c y", "Conv Conv"),
         ("IMAGE; NORM; y = BatchNormalization x g o m v; return y", "Conv"),
-        ("ROWS; NORM; y = BatchNormalization x g o m v; return y", "Mul Add"),
+        ("input x 3,4; NORM; y = BatchNormalization x g o m v; return y", "Mul Add"),
         // The batch norm's channels are the rows here, not the layer's outputs.
         (
             "input x 2,4,5; w = random 5,4; NORM; c = MatMul x w; y = BatchNormalization c g o m v; return y",
@@ -302,7 +302,7 @@ fn names_in_overrides_survive() {
     };
     assert_eq!(optimized(&[]), ["conv>n", ">y"]);
     assert_eq!(optimized(&["norm", "i"]), ["norm>i", ">y"]);
-    assert_eq!(optimized(&["c"]), ["conv>c", "norm>norm/scaled", "norm>n", ">y"]);
+    assert_eq!(optimized(&["c"]), ["conv>c", "norm>n", ">y"]);
 }
 
 #[test]

@@ -17,6 +17,8 @@ use crate::stats::{Choice, choose_range};
 
 /// The samples that channel scaling looks at, below `best` effort.
 const SCALING_SAMPLES: usize = 128;
+/// With this many samples, the range of a scaled tensor is doubled.
+const FEW_SAMPLES: f32 = 8.0;
 
 /// A network with its ranges.
 pub struct Refined {
@@ -187,6 +189,16 @@ impl Refined {
         Ok(())
     }
 
+    /// Scaling brings every channel up to the edge of what the samples showed. If they were few, others go further.
+    fn with_headroom(&self, value: ValueId, range: Range) -> Range {
+        let Some((relevant, statistics)) = self.scaling.scaled.get(&value).zip(self.statistics.as_ref()) else {
+            return range;
+        };
+        let room = (1.0 + (FEW_SAMPLES / statistics.samples as f32).powi(2)).min(3.0);
+        let widened = Range::of((room * range.min).max(relevant.min), (room * range.max).min(relevant.max));
+        range.union(widened)
+    }
+
     /// The range to quantize an activation over.
     pub(super) fn range(&self, value: ValueId, scheme: Scheme) -> Range {
         if let Some(range) = self.table.as_ref().and_then(|table| table.get(&value)) {
@@ -195,7 +207,7 @@ impl Refined {
         let measured =
             self.statistics.as_ref().and_then(|statistics| statistics.extent(value).zip(statistics.get(value)));
         let Some((extent, statistics)) = measured else { return Range::of(0.0, 0.0) };
-        let Some(histogram) = &statistics.histogram else { return extent };
+        let Some(histogram) = &statistics.histogram else { return self.with_headroom(value, extent) };
         if let Some(&range) = self.chosen.lock().expect("no thread panicked").get(&(value, scheme)) {
             return range;
         }
@@ -203,7 +215,7 @@ impl Refined {
         let is_aware = settings.method() == Method::Mse && !scheme.is_16_bit_integer();
         let relevant = if is_aware { self.relevant(value) } else { ranges::UNBOUNDED };
         let choice = Choice { method: settings.method(), percentile: settings.refine.percentile, scheme, relevant };
-        let range = choose_range(histogram, extent, &choice);
+        let range = self.with_headroom(value, choose_range(histogram, extent, &choice));
         self.chosen.lock().expect("no thread panicked").insert((value, scheme), range);
         range
     }

@@ -16,16 +16,16 @@ use crate::settings::Granularity;
 
 /// The widest ratio of two factors. Beyond it a channel is as good as dead, and its statistics are chance.
 const WIDEST_RATIO: f32 = 255.0;
-/// A channel that comes this close to a clamp's bound is taken to reach it on other samples.
+/// A channel that may come this close to a clamp's bound is taken to reach it.
 const NEAR_CEILING: f32 = 0.8;
 /// The share of the error that must go for a rewrite to be worth making.
 const LEAST_GAIN: f32 = 0.1;
 /// The same for rectified features that layers mix, and for those of them that fire in few samples. Such a one
 /// may answer to one class alone, and once it is scaled up, a class that calibration lacked is clipped.
 const LEAST_RECTIFIED_GAIN: f32 = 0.3;
-const LEAST_SELECTIVE_GAIN: f32 = 0.94;
+const LEAST_SELECTIVE_GAIN: f32 = 0.99;
 /// The share of samples in which features must fire to be no such ones.
-const STEADY: f32 = 0.3;
+const STEADY: f32 = 0.26;
 
 /// A new node costs time at inference, so it has to remove this much noise for each unit of signal.
 const NODE_PRICE: f32 = 1e-4;
@@ -117,8 +117,9 @@ impl Model {
         let rounded_first = restored.iter().filter(|value| plan.stored.contains_key(value));
         readers.extend(rounded_first.map(|value| Reader::plain(&statistics[value])));
 
-        let share_of =
-            |(member, ceiling): &(ValueId, f32)| statistics[member].extents().map(|e| e.max / ceiling).collect_vec();
+        let share_of = |(member, ceiling): &(ValueId, f32)| {
+            statistics[member].safe_maxima().map(|max| max / ceiling).collect_vec()
+        };
         let larger = |a: Vec<f32>, b: Vec<f32>| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect();
         let integer_gate = gates.iter().find_map(|(gate, _)| plan.compute(gate).scheme());
         let writes_floats = |(node, linear): &(&Node, Linear)| {

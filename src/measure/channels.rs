@@ -224,3 +224,27 @@ fn add_rows<S: Simd>(_: S, rows: &[f32], weight: f32, [mins, maxes, sums, square
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One channel, with these values in as many samples.
+    fn seen(values: impl IntoIterator<Item = f32>) -> Channels {
+        let mut channels = Channels::default();
+        for x in values {
+            channels.add(&Tally { columns: [x, x, x, x * x].map(|x| vec![x]), rank: 2, elements: 1 });
+        }
+        channels
+    }
+
+    #[test]
+    fn only_many_samples_that_agree_make_a_channel_steady_and_its_maximum_safe() {
+        let (many, few, rare) = (seen([1.0; 128]), seen([1.0; 3]), seen((0..128).map(|at| f32::from(at < 3))));
+        let safe = |channels: &Channels| channels.safe_maxima().next().unwrap();
+        assert!(many.steadiness() > 0.9 && (1.0..2.0).contains(&safe(&many)));
+        for doubtful in [few, rare] {
+            assert!(doubtful.steadiness() <= 0.0 && safe(&doubtful) > 10.0);
+        }
+    }
+}

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx_support import sqnr_db
 from small_case import Case, node, normal, weight
 
 
@@ -41,16 +40,3 @@ def test_refit_does_not_fit_the_noise_of_few_samples(case):
         return case.db({"x": normal(10, 512, 64)})
 
     assert unseen_db("true") > unseen_db("false") - 0.2
-
-
-def test_few_samples_do_not_scale_a_channel_into_the_ceiling_of_relu6(case):
-    """Half of the channels are faint, and later samples are twice as strong."""
-    nodes = [node("Conv", "x w", "a", group=8), node("Clip", "a zero six", "b"), node("Conv", "b v", "y", group=8)]
-    w = np.float32([2, 0.05] * 4)[:, None, None, None]
-    stored = {"w": w, "v": 1 / w, "zero": np.float32(0), "six": np.float32(6)}
-    wide = [
-        f"--set=override.{index}.{key}" for index, name in enumerate("xy") for key in (f"tensors={name}", "range=-9,9")
-    ]
-    case.write(nodes, stored, normal(0, 3, 8, 8, 8)).run(*wide)
-    expected, actual = case.both({"x": 2.2 * normal(1, 8, 8, 8, 8)})
-    assert sqnr_db(expected[:, 1::2], actual[:, 1::2]) > 25

@@ -127,10 +127,14 @@ impl Refined {
         let binned = self.optimized.binned(&self.network, &self.plan);
         let pass = Pass { task: "Calibrating", samples, indices: 0..samples.count(), progress: context.progress };
         let key = ("ranges", network, samples.digest(), &binned);
-        let mut statistics = context.cache.memo(&key, || Statistics::collect(network, program, &binned, &pass))?;
-        if let Some(earlier) = earlier {
-            statistics.adopt(earlier, |value| !self.scaling.scaled.contains_key(&value));
-        }
+        let statistics = match earlier {
+            Some(earlier) if self.scaling.scaled.is_empty() => earlier.clone(),
+            _ => {
+                let mut own = context.cache.memo(&key, || Statistics::collect(network, program, &binned, &pass))?;
+                earlier.inspect(|earlier| own.adopt(earlier, |value| !self.scaling.scaled.contains_key(&value)));
+                own
+            }
+        };
         let activations = self.network.nodes().flat_map(|node| node.input_values().chain(node.output_values()));
         let activations =
             activations.filter(|&value| self.network[value].is_f32() && self.network[value].constant.is_none());

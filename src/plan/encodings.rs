@@ -148,7 +148,6 @@ impl Ties<'_> {
         let computes = matches!(writer.kind(), Kind::Weighted | Kind::Add | Kind::Sub | Kind::Mul);
         let is_clamp = slot == 0 && clamp.kind() == Kind::Clamp && site.network.clamp_bounds(clamp).is_some();
         let agrees = site.wishes.of(clamp).calibrated() == Some(scheme) || !site.wishes.of(clamp).scheme_is_overridden;
-
         let is_pinned = site.wishes.pins.contains_key(&result);
         (computes && is_clamp && agrees && !is_pinned).then_some((clamp, clamped))
     }

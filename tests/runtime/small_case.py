@@ -18,7 +18,7 @@ def weight(seed, *shape):
     return normal(seed, *shape, scale=np.prod(shape[1:]) ** -0.5)
 
 
-def node(op, inputs, output, **attributes):
+def node(op, inputs, output="y", **attributes):
     return helper.make_node(op, inputs.split(), output.split(), name=output.split()[0], **attributes)
 
 

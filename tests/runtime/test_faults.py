@@ -27,11 +27,6 @@ IMAGES = normal(0, 32, 8, 8, 8)
 ROWS = normal(0, 64, 32)
 
 
-@pytest.fixture
-def case(tmp_path):
-    return Case(tmp_path)
-
-
 def two_layers(case, samples=ROWS, seed=1):
     nodes = [node("MatMul", "x w", "hidden"), node("Relu", "hidden", "active"), node("MatMul", "active v", "y")]
     return case.write(nodes, {"w": weight(seed, 32, 32), "v": weight(2, 32, 32)}, samples)

@@ -12,19 +12,12 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx_support import BINARY
+from small_case import node, value
 
 CAPS = {resource.RLIMIT_AS: 3 << 30, resource.RLIMIT_CPU: 30}
 PIPELINE = 'network.path = "net.onnx"\nexport.path = "out.onnx"\n'
 ARRAYS = 'calibration = [{ arrays = "samples.npz" }]\n'
 HUGE = 1 << 17
-
-
-def value(name, dtype=TensorProto.FLOAT, shape=None):
-    return helper.make_tensor_value_info(name, dtype, shape)
-
-
-def node(op, inputs, outputs="y", **attributes):
-    return helper.make_node(op, inputs.split(), outputs.split(), **attributes)
 
 
 def ints(*values):
@@ -36,7 +29,7 @@ def write(folder, nodes, stored=None, functions=(), shape=(1, 4), tables=ARRAYS)
     stored = {"w": np.eye(shape[-1], dtype=np.float32), **(stored or {})}
     tensors = [t if isinstance(t, TensorProto) else numpy_helper.from_array(t, name) for name, t in stored.items()]
     graph = helper.make_graph(
-        [node("MatMul", "x w", "a"), *nodes], "g", [value("x", shape=shape)], [value("y")], tensors
+        [node("MatMul", "x w", "a"), *nodes], "g", [value("x", shape)], [value("y", None)], tensors
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("local", 1)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, functions=functions), folder / "net.onnx")
@@ -60,7 +53,7 @@ def functions(count, calls):
     """Each calls the next, `calls` times in a row."""
     for index in range(count):
         callee = {"op": f"F{index + 1}", "domain": "local"} if index + 1 < count else {"op": "Abs"}
-        body = [node(inputs=f"t{call}", outputs=f"t{call + 1}", **callee) for call in range(calls)]
+        body = [node(inputs=f"t{call}", output=f"t{call + 1}", **callee) for call in range(calls)]
         yield helper.make_function("local", f"F{index}", ["t0"], [f"t{calls}"], body, [helper.make_opsetid("", 23)])
 
 
@@ -109,9 +102,9 @@ def test_huge_activations(tmp_path, op):
 
 
 def test_an_endless_loop(tmp_path):
-    inputs = [value("turn", TensorProto.INT64, []), value("go", TensorProto.BOOL, []), value("s")]
+    inputs = [value("turn", [], TensorProto.INT64), value("go", [], TensorProto.BOOL), value("s", None)]
     steps = [node("Identity", "go", "again"), node("Neg", "s", "t")]
-    body = helper.make_graph(steps, "body", inputs, [value("again", TensorProto.BOOL, []), value("t")])
+    body = helper.make_graph(steps, "body", inputs, [value("again", [], TensorProto.BOOL), value("t", None)])
     write(tmp_path, [node("Loop", "n yes a", body=body)], {"n": np.array(1 << 62), "yes": np.array(True)})
     assert "limit of 100000 iterations" in capped(tmp_path)
 

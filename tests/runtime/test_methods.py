@@ -1,13 +1,7 @@
 """Small graphs on which one accuracy method has to pay, judged on ONNX Runtime and on samples it has not seen."""
 
 import numpy as np
-import pytest
-from small_case import Case, node, normal, weight
-
-
-@pytest.fixture
-def case(tmp_path):
-    return Case(tmp_path)
+from small_case import node, normal, weight
 
 
 def test_a_residual_spends_no_codes_on_what_the_relu_drops(case):

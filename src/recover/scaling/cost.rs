@@ -6,7 +6,6 @@ use itertools::{Itertools, izip};
 
 use super::groups::Group;
 use super::noise::{Point, Reader};
-
 use crate::ir::{Format, Kind, Linear, Network, Node, ValueId, Wiring};
 use crate::measure::Channels;
 use crate::plan::weights::Matrix;

@@ -6,18 +6,20 @@ mod place;
 pub mod ranges;
 mod solve;
 pub mod weights;
-mod wishes;
+mod requests;
 
 use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::ir::{Linear, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Params, Range, Scheme};
-use crate::settings::{Settings, Strategy};
+use crate::settings::{Activations, Settings, Strategy};
 use crate::target::{BiasType, Target};
+pub use requests::validate;
 pub use solve::Quantization;
 pub use weights::{WeightForm, Weights};
-pub use wishes::validate;
 
 /// Every decision about one network, each with its reason. It needs no data.
 #[derive(Debug, Clone, Default)]
@@ -36,7 +38,11 @@ pub struct Plan {
     /// output. The two share an encoding.
     pub absorbed: BTreeMap<ValueId, ValueId>,
     /// Ranges that overrides set.
-    pub pins: BTreeMap<ValueId, Pin>,
+    pub pins: BTreeMap<ValueId, RangeOverride>,
+    /// Nodes whose scheme or activations an override sets, or that touch a tensor whose range one sets.
+    pub overridden: BTreeSet<NodeId>,
+    /// Layers whose bits per weight an override sets.
+    pub overridden_bits: BTreeSet<NodeId>,
     /// When false, the entries' float32 inputs and outputs are `stored`, and become codes.
     pub preserve_type: bool,
 }
@@ -83,39 +89,55 @@ pub struct Encoding {
     pub members: Vec<ValueId>,
     /// Dictated by a kernel.
     pub fixed: Option<Params>,
-    pub pin: Option<Pin>,
+    pub pin: Option<RangeOverride>,
 }
 
 /// A range from an override.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Pin {
+pub struct RangeOverride {
     pub range: Range,
     /// The override's position, from 0.
     pub index: usize,
 }
 
 /// What measuring has taught, beyond the settings.
-#[derive(Debug, Clone, Default)]
-pub struct Findings {
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Constraints {
     /// Values that no sample reached, or that never held a finite number.
     pub unmeasured: BTreeSet<ValueId>,
-    /// Nodes that need more precision than the settings give them, with the reason.
-    pub raised: BTreeMap<NodeId, (Scheme, String)>,
+    /// Nodes that should compute otherwise than the `[quantize]` table says.
+    pub adjusted: BTreeMap<NodeId, Adjustment>,
+}
+
+/// Changes one node as an `[[override]]` would. A key that the user's own override sets is left alone.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Adjustment {
+    pub scheme: Option<Scheme>,
+    pub activations: Option<Activations>,
+    pub weight_bits: Option<u8>,
+    pub reason: String,
+}
+
+impl Adjustment {
+    pub fn to_scheme(scheme: Scheme, reason: impl Into<String>) -> Self {
+        Self { scheme: Some(scheme), reason: reason.into(), ..Self::default() }
+    }
 }
 
 impl Plan {
     /// Fails where an override matches nothing, or the target cannot run what is asked.
-    pub fn new(network: &Network, settings: &Settings, target: &Target, findings: &Findings) -> Result<Self> {
+    pub fn new(network: &Network, settings: &Settings, target: &Target, constraints: &Constraints) -> Result<Self> {
         let wiring = Wiring::new(network);
-        let wishes = wishes::Wishes::resolve(network, &wiring, settings, target, findings)?;
+        let requests = requests::Requests::resolve(network, &wiring, settings, target, constraints)?;
         let preserve_type = settings.quantize.preserve_type.unwrap_or(!target.integer_only);
         // Arm NN quantizes from end to end, and so do the two modes that follow it most closely.
         let end_to_end = !preserve_type || settings.refine.strategy == Some(Strategy::Static);
-        let site = Site { network, wiring: &wiring, target, wishes: &wishes, findings };
-        let mut plan = Self { pins: wishes.pins.clone(), preserve_type, ..Self::default() };
-        plan.nodes = place::decide(&site, end_to_end)?;
-        encodings::assign(&site, &mut plan);
-        plan.layers = place::layers(&site, &plan);
+        let context = Context { network, wiring: &wiring, target, requests: &requests, constraints };
+        let mut plan = Self { pins: requests.pins.clone(), preserve_type, ..Self::default() };
+        (plan.overridden, plan.overridden_bits) = (requests.overridden.clone(), requests.overridden_bits.clone());
+        plan.nodes = place::decide(&context, end_to_end)?;
+        encodings::assign(&context, &mut plan);
+        plan.layers = place::layers(&context, &plan);
         Ok(plan)
     }
 
@@ -158,15 +180,15 @@ impl std::fmt::Display for Compute {
 }
 
 /// What the steps of planning all read.
-struct Site<'a> {
+struct Context<'a> {
     network: &'a Network,
     wiring: &'a Wiring<'a>,
     target: &'a Target,
-    wishes: &'a wishes::Wishes,
-    findings: &'a Findings,
+    requests: &'a requests::Requests,
+    constraints: &'a Constraints,
 }
 
-impl Site<'_> {
+impl Context<'_> {
     /// The float32 data inputs of a node, without a layer's weights.
     fn operands(&self, node: &Node) -> Vec<(usize, ValueId)> {
         let input_slot = self.network.linear(node).map(|linear| linear.input_slot);

@@ -8,10 +8,10 @@ use std::path::Path;
 use ndarray::{ArrayView, Dimension};
 
 use crate::cache::Cache;
+use crate::calibrate::{SampleRun, Statistics};
 use crate::error::{Error, Result, nearest};
 use crate::exec::Program;
 use crate::ir::ValueId;
-use crate::measure::{Pass, Statistics};
 use crate::plan::ranges;
 use crate::progress::Unwatched;
 use crate::record::{Accuracy, Role};
@@ -125,7 +125,8 @@ impl Quantizer {
             Some(program) => program,
             none => none.insert(Program::new(network)?),
         };
-        let pass = Pass { task: "Calibrating", samples: &samples, indices: 0..samples.count(), progress: &Unwatched };
+        let pass =
+            SampleRun { task: "Calibrating", samples: &samples, indices: 0..samples.count(), progress: &Unwatched };
         let measured = Statistics::collect(network, program, &self.optimized.binned(network, plan), &pass);
         // The sample at fault must not spoil every later export.
         self.statistics.merge(measured.inspect_err(|_| self.kept.remove_all(&samples))?);

@@ -10,7 +10,7 @@ mod search;
 use crate::cache::Cache;
 use crate::error::{Error, Result};
 use crate::ir::{Format, Kind, Network, Node, ValueId};
-use crate::plan::{self, Findings, Plan};
+use crate::plan::{self, Constraints, Plan};
 use crate::progress::Progress;
 use crate::record::{Record, Rewrite};
 use crate::sample::Samples;
@@ -58,7 +58,7 @@ pub fn optimize(mut network: Network, settings: &Settings) -> Result<Optimized> 
     };
     rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named)?);
     type_layer_inputs(&mut network);
-    let plan = Plan::new(&network, settings, &target, &Findings::default())?;
+    let plan = Plan::new(&network, settings, &target, &Constraints::default())?;
     Ok(Optimized { network, settings: settings.clone(), plan, target, rewrites })
 }
 
@@ -71,7 +71,7 @@ impl Optimized {
     /// Plans again under other `[quantize]`, `[refine]` or override settings for the same target.
     pub fn replan(&mut self, settings: Settings) -> Result<()> {
         plan::validate(&settings, &self.target)?;
-        self.plan = Plan::new(&self.network, &settings, &self.target, &Findings::default())?;
+        self.plan = Plan::new(&self.network, &settings, &self.target, &Constraints::default())?;
         self.settings = settings;
         Ok(())
     }

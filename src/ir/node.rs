@@ -3,6 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::{GraphId, ValueId};
 use crate::scheme::Rounding;
@@ -10,11 +11,11 @@ use crate::tensor::Tensor;
 
 /// The domain of TFLite's operators, which keep their own names, such as `CONV_2D`.
 pub const TFLITE_DOMAIN: &str = "tflite";
-/// The domain of `Round`, the one operator that exists only in simulations.
+/// The domain of `FakeQuantize`, the one operator that exists only in simulations.
 pub const OWN_DOMAIN: &str = "quantline";
 
 /// Unique within a network, and kept through rewrites.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub usize);
 
 /// A setting of a node.
@@ -129,7 +130,7 @@ impl Node {
         self.attributes.iter().filter_map(body)
     }
 
-    /// How a simulation's `Round` node rounds its one input.
+    /// How a simulation's `FakeQuantize` node rounds its one input.
     pub fn rounding(&self) -> Option<Rounding> {
         if let Attribute::Rounding(rounding) = self.attribute("rounding")? { Some(*rounding) } else { None }
     }

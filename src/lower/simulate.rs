@@ -82,7 +82,7 @@ fn round_half_outputs(draft: &mut Draft, halves: &HashSet<ValueId>) {
 
 fn round(draft: &mut Draft, value: ValueId, rounding: Rounding) -> ValueId {
     let rounded = draft.derive(value, "rounded", DType::F32);
-    let node = draft.emit("Round", &[value], &[rounded]);
+    let node = draft.emit("FakeQuantize", &[value], &[rounded]);
     node.domain = OWN_DOMAIN.to_owned();
     node.set_attribute("rounding", Attribute::Rounding(rounding));
     rounded

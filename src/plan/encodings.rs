@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::place::writes_floats;
-use super::{Compute, Decision, Encoding, EncodingId, Plan, Site};
+use super::{Compute, Context, Decision, Encoding, EncodingId, Plan};
 use crate::ir::operators::tflite::is_global_pool;
 use crate::ir::{Kind, Node, ValueId};
 use crate::scheme::Scheme;
@@ -12,22 +12,22 @@ use crate::tensor::DType;
 
 /// Encodings under construction, as a union-find forest.
 struct Ties<'a> {
-    site: &'a Site<'a>,
+    context: &'a Context<'a>,
     encodings: Vec<Encoding>,
     parents: Vec<usize>,
     of_value: HashMap<(ValueId, Scheme), EncodingId>,
 }
 
-pub(super) fn assign(site: &Site<'_>, plan: &mut Plan) {
-    let mut ties = Ties { site, encodings: Vec::new(), parents: Vec::new(), of_value: HashMap::new() };
-    for node in site.network.nodes() {
+pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) {
+    let mut ties = Ties { context, encodings: Vec::new(), parents: Vec::new(), of_value: HashMap::new() };
+    for node in context.network.nodes() {
         ties.keep_signed_codes(plan, node);
         let is_absorbed = node.input(0).is_some_and(|input| plan.absorbed.contains_key(&input));
         if let Some(scheme) = plan.compute(node).scheme().filter(|_| !is_absorbed) {
             ties.connect(plan, node, scheme);
         }
     }
-    if site.target.placement == Placement::Inputs {
+    if context.target.placement == Placement::Inputs {
         ties.quantize_skips(plan);
     }
     ties.store_forced(plan);
@@ -37,7 +37,7 @@ pub(super) fn assign(site: &Site<'_>, plan: &mut Plan) {
 impl Ties<'_> {
     fn encoding(&mut self, value: ValueId, scheme: Scheme) -> EncodingId {
         *self.of_value.entry((value, scheme)).or_insert_with(|| {
-            let pin = self.site.wishes.pins.get(&value).copied();
+            let pin = self.context.requests.pins.get(&value).copied();
             self.encodings.push(Encoding { scheme, members: vec![value], fixed: None, pin });
             self.parents.push(self.parents.len());
             EncodingId(self.parents.len() - 1)
@@ -69,10 +69,11 @@ impl Ties<'_> {
     /// Lets a float node that only moves signed codes move them as they are, which loses nothing. ONNX Runtime
     /// would do the same by itself, and at opset 21 then refuses the nodes that it added.
     fn keep_signed_codes(&self, plan: &mut Plan, node: &Node) {
-        let (target, wish) = (self.site.target, self.site.wishes.of(node));
+        let (target, request) = (self.context.target, self.context.requests.of(node));
         let stored = node.input(0).and_then(|input| plan.stored.get(&input)).map(|id| self.encodings[id.0].scheme);
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape) || node.is("MaxPool");
-        if let Some(scheme) = stored.filter(|scheme| scheme.dtype() == DType::I8 && wish.calibrated() == Some(*scheme))
+        if let Some(scheme) =
+            stored.filter(|scheme| scheme.dtype() == DType::I8 && request.calibrated() == Some(*scheme))
             && moves
             && target.signed_branches_unfused
             && target.has_kernel(node, scheme)
@@ -85,23 +86,24 @@ impl Ties<'_> {
 
     /// Gives an integer node's operands and results their encodings.
     fn connect(&mut self, plan: &mut Plan, node: &Node, scheme: Scheme) {
-        let site = self.site;
-        let operands = site.operands(node);
+        let context = self.context;
+        let operands = context.operands(node);
         for &(slot, value) in &operands {
             plan.reads.insert((node.id, slot), self.encoding(value, scheme));
         }
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape | Kind::Resample | Kind::Lookup);
-        let same_scale = moves || site.target.same_scale.contains(&node.op) && !is_global_pool(site.network, node);
+        let same_scale =
+            moves || context.target.same_scale.contains(&node.op) && !is_global_pool(context.network, node);
         // Padding with a constant brings in a value that the input's range need not hold.
         let brings_values =
-            node.kind() == Kind::Mover && node.input_values().filter(|&v| site.network[v].is_f32()).count() > 1;
-        for result in site.results(node) {
-            let is_pinned = site.wishes.pins.contains_key(&result);
+            node.kind() == Kind::Mover && node.input_values().filter(|&v| context.network[v].is_f32()).count() > 1;
+        for result in context.results(node) {
+            let is_pinned = context.requests.pins.contains_key(&result);
             let wants_codes = |reader: &Node| {
                 plan.compute(reader).scheme() == Some(scheme)
-                    || reader.kind() == Kind::Clamp && site.wishes.of(reader).calibrated() == Some(scheme)
+                    || reader.kind() == Kind::Clamp && context.requests.of(reader).calibrated() == Some(scheme)
             };
-            let is_read_as_codes = site.wiring.readers(result).iter().any(|(reader, _)| wants_codes(reader));
+            let is_read_as_codes = context.wiring.readers(result).iter().any(|(reader, _)| wants_codes(reader));
             let encoding = match operands.as_slice() {
                 [(_, only)] if same_scale && !is_pinned && !brings_values => self.encoding(*only, scheme),
                 _ if same_scale => {
@@ -124,10 +126,10 @@ impl Ties<'_> {
                         shared
                     }
                     // A kernel writes floats or codes, and the runtime would run a layer that needs both in floats.
-                    None if writes_floats(site, node) && !is_read_as_codes => continue,
+                    None if writes_floats(context, node) && !is_read_as_codes => continue,
                     None => {
                         let own = self.encoding(result, scheme);
-                        self.encodings[own.0].fixed = site.target.fixed_output(node, scheme);
+                        self.encodings[own.0].fixed = context.target.fixed_output(node, scheme);
                         own
                     }
                 },
@@ -142,21 +144,22 @@ impl Ties<'_> {
     where
         Self: 'a,
     {
-        let site = self.site;
-        let (clamp, slot) = site.wiring.sole_reader(result)?;
-        let clamped = clamp.output(0).filter(|clamped| !site.findings.unmeasured.contains(clamped))?;
+        let context = self.context;
+        let (clamp, slot) = context.wiring.sole_reader(result)?;
+        let clamped = clamp.output(0).filter(|clamped| !context.constraints.unmeasured.contains(clamped))?;
         let computes = matches!(writer.kind(), Kind::Weighted | Kind::Add | Kind::Sub | Kind::Mul);
-        let is_clamp = slot == 0 && clamp.kind() == Kind::Clamp && site.network.clamp_bounds(clamp).is_some();
-        let agrees = site.wishes.of(clamp).calibrated() == Some(scheme) || !site.wishes.of(clamp).scheme_is_overridden;
-        let is_pinned = site.wishes.pins.contains_key(&result);
+        let is_clamp = slot == 0 && clamp.kind() == Kind::Clamp && context.network.clamp_bounds(clamp).is_some();
+        let agrees =
+            context.requests.of(clamp).calibrated() == Some(scheme) || !context.requests.of(clamp).scheme_is_overridden;
+        let is_pinned = context.requests.pins.contains_key(&result);
         (computes && is_clamp && agrees && !is_pinned).then_some((clamp, clamped))
     }
 
     /// Lets a residual Add read the codes that a layer reads, so that the runtime can fuse it.
     fn quantize_skips(&mut self, plan: &mut Plan) {
-        for node in self.site.network.nodes().filter(|node| node.kind() == Kind::Add) {
-            let Some(scheme) = self.site.wishes.of(node).calibrated() else { continue };
-            for (slot, value) in self.site.operands(node) {
+        for node in self.context.network.nodes().filter(|node| node.kind() == Kind::Add) {
+            let Some(scheme) = self.context.requests.of(node).calibrated() else { continue };
+            for (slot, value) in self.context.operands(node) {
                 if let Some(&encoding) = self.of_value.get(&(value, scheme)) {
                     plan.reads.insert((node.id, slot), encoding);
                 }
@@ -166,22 +169,25 @@ impl Ties<'_> {
 
     /// Stores what the user asked for by name: pinned tensors, and the network's ends without `preserve-type`.
     fn store_forced(&mut self, plan: &mut Plan) {
-        let site = self.site;
-        let (inputs, outputs) = site.boundary();
+        let context = self.context;
+        let (inputs, outputs) = context.boundary();
         let ends: BTreeSet<_> = inputs.into_iter().chain(outputs).filter(|_| !plan.preserve_type).collect();
-        for &value in ends.iter().chain(site.wishes.pins.keys()) {
-            let writer = site.wiring.writer(value);
-            let readers = site.wiring.readers(value);
+        for &value in ends.iter().chain(context.requests.pins.keys()) {
+            let writer = context.wiring.writer(value);
+            let readers = context.wiring.readers(value);
             let is_read_as_codes = readers.iter().any(|(reader, slot)| plan.reads.contains_key(&(reader.id, *slot)));
             let neighbours = || writer.into_iter().chain(readers.iter().map(|(reader, _)| *reader));
-            let wished = neighbours().find_map(|node| site.wishes.of(node).calibrated());
+            let requested = neighbours().find_map(|node| context.requests.of(node).calibrated());
             let scheme = if ends.contains(&value) {
-                wished.or(site.wishes.default.calibrated())
+                requested.or(context.requests.default.calibrated())
             } else {
-                wished.filter(|_| !is_read_as_codes && neighbours().all(|n| site.wishes.of(n).calibrated().is_some()))
+                requested.filter(|_| {
+                    !is_read_as_codes && neighbours().all(|n| context.requests.of(n).calibrated().is_some())
+                })
             };
             let must_stay = writer.and_then(Node::operator).is_some_and(|operator| operator.f32_outputs);
-            let can_round = site.network[value].constant.is_none() && !site.findings.unmeasured.contains(&value);
+            let can_round =
+                context.network[value].constant.is_none() && !context.constraints.unmeasured.contains(&value);
             if let Some(scheme) = scheme.filter(|_| can_round && !must_stay && !plan.stored.contains_key(&value)) {
                 plan.stored.insert(value, self.encoding(value, scheme));
             }

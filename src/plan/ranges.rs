@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Pin;
+use super::RangeOverride;
 use crate::ir::operators::{DEFAULT_RANGE, Function, StaticRange};
 use crate::ir::{Kind, Network, Node, ValueId, Wiring};
 use crate::scheme::Range;
@@ -26,7 +26,7 @@ pub fn of_values(values: &[f32]) -> Range {
 }
 
 /// The static strategy: a range for every float activation. Pinned ranges flow on through data movers.
-pub fn static_table(network: &Network, pins: &BTreeMap<ValueId, Pin>) -> BTreeMap<ValueId, Range> {
+pub fn static_table(network: &Network, pins: &BTreeMap<ValueId, RangeOverride>) -> BTreeMap<ValueId, Range> {
     let mut ranges = BTreeMap::new();
     let pinned_or = |value, range| (value, pins.get(&value).map_or(range, |pin| pin.range));
     for graph in network.live_graphs() {

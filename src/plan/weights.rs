@@ -33,7 +33,7 @@ pub struct WeightForm {
 
 /// `weight = scale * (code - zero)`
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Step {
+pub struct WeightParams {
     pub scale: f32,
     pub zero: f32,
 }
@@ -44,7 +44,7 @@ pub struct Weights {
     /// One `i8` each, in the stored weights' shape.
     pub codes: Tensor,
     /// For each matrix row, one step per span of [`Grid::spans`]. Per tensor, all are equal.
-    pub steps: Vec<Step>,
+    pub steps: Vec<WeightParams>,
     /// In floats. Accuracy methods may have changed or added it.
     pub bias: Option<Vec<f32>>,
     pub range: Range,
@@ -156,21 +156,21 @@ impl Grid {
     }
 
     /// The finest step, with a scale of at least `floor`, that holds `shrink` times a span's weights.
-    pub fn fit(&self, weights: &[f32], floor: f32, shrink: [f32; 2]) -> Step {
+    pub fn fit(&self, weights: &[f32], floor: f32, shrink: [f32; 2]) -> WeightParams {
         let (lowest, highest) = self.codes();
         let range = self.form.pin.unwrap_or_else(|| extent(weights).range);
         let (min, max) = (range.min.min(0.0) * shrink[0], range.max.max(0.0) * shrink[1]);
         let floor = floor.max(LEAST_SCALE);
         if self.form.zero_points {
             let scale = ((max - min) / (highest - lowest)).max(floor);
-            return Step { scale, zero: round_small(lowest - min / scale).clamp(lowest, highest) };
+            return WeightParams { scale, zero: round_small(lowest - min / scale).clamp(lowest, highest) };
         }
         // One less than the limit leaves room for both codes to round up.
         let pairs = self.pair_stride.map_or(0.0, |stride| {
             let sums: Vec<_> = weights.windows(2).step_by(stride).map(|pair| pair[0] + pair[1]).collect();
             extent(&sums).range.magnitude() * shrink[1] / (PAIR_LIMIT - 1.0)
         });
-        Step { scale: (max / highest).max(min / lowest).max(pairs).max(floor), zero: 0.0 }
+        WeightParams { scale: (max / highest).max(min / lowest).max(pairs).max(floor), zero: 0.0 }
     }
 
     /// The columns whose products a kernel may add to this column's in 16 bits.
@@ -189,7 +189,7 @@ impl Grid {
     }
 
     /// Replaces a span's weights by their nearest codes.
-    pub fn round(&self, weights: &mut [f32], step: Step) {
+    pub fn round(&self, weights: &mut [f32], step: WeightParams) {
         let (lowest, highest) = self.codes();
         weights.iter_mut().for_each(|w| *w = round_small((*w / step.scale + step.zero).clamp(lowest, highest)));
         match self.pair_stride {
@@ -219,7 +219,7 @@ impl Weights {
         linear: &Linear,
         grid: &Grid,
         matrix: &Matrix<'_>,
-        quantize: impl Fn(usize, &mut [f32]) -> Vec<Step> + Sync,
+        quantize: impl Fn(usize, &mut [f32]) -> Vec<WeightParams> + Sync,
     ) -> Result<Self> {
         let mut codes = vec![0i8; linear.rows() * grid.columns];
         let of_strip = |((first, weights), out): ((usize, Vec<f32>), &mut [i8])| {
@@ -259,7 +259,7 @@ impl Weights {
 }
 
 /// Turns rows of codes back into weights.
-fn restore(grid: &Grid, rows: &mut [f32], steps: &[Step]) {
+fn restore(grid: &Grid, rows: &mut [f32], steps: &[WeightParams]) {
     for (row, steps) in rows.chunks_exact_mut(grid.columns).zip(steps.chunks_exact(grid.spans.len())) {
         for (span, step) in grid.spans.iter().zip(steps) {
             row[span.clone()].iter_mut().for_each(|code| *code = (*code - step.zero) * step.scale);

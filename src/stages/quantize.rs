@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use super::refine::Refined;
 use super::{Context, account, search};
+use crate::calibrate::{Contest, SampleRun, TensorError, Watch};
 use crate::error::Result;
 use crate::exec::Program;
 use crate::ir::{Network, ValueId};
 use crate::lower::{self, Simulation};
-use crate::measure::{Contest, Pass, TensorError, Watch};
 use crate::plan::{EncodingId, Plan, Quantization};
 use crate::record::{Accuracy, Record};
-use crate::recover::layerwise::Layerwise;
 use crate::settings::Effort;
+use crate::weights::layerwise::Layerwise;
 
 /// The samples that layers are corrected on, below `best` effort and at it.
 const CORRECTION_SAMPLES: [usize; 2] = [32, 512];
@@ -73,7 +73,7 @@ pub(super) fn attempt(refined: &Refined, plan: Plan, context: &Context<'_>) -> R
     let mut corrected = None;
     if let Some(samples) = samples.filter(|_| corrects) {
         let count = samples.count().min(CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)]);
-        let pass = Pass { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
+        let pass = SampleRun { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
         let (network, budget_bytes) = (&float.network, settings.memory_budget_bytes());
         let mut attempt = plain.clone();
         let simulation = Layerwise { network, float: &float.program, plan: &attempt.plan, methods, budget_bytes, pass }
@@ -92,9 +92,9 @@ pub(super) fn attempt(refined: &Refined, plan: Plan, context: &Context<'_>) -> R
 }
 
 /// The evaluation samples or else the last of the calibration samples, which corrections have seen least.
-pub(super) fn check_pass<'a>(context: &Context<'a>, task: &'a str, most: usize) -> Option<Pass<'a>> {
+pub(super) fn check_pass<'a>(context: &Context<'a>, task: &'a str, most: usize) -> Option<SampleRun<'a>> {
     let samples = context.evaluation.or(context.calibration)?;
-    Some(Pass {
+    Some(SampleRun {
         task,
         samples,
         indices: samples.count().saturating_sub(most)..samples.count(),

@@ -5,15 +5,15 @@ use std::sync::Mutex;
 
 use super::runnable::Runnable;
 use super::{Context, Optimized};
+use crate::calibrate::{self, SampleRun, Statistics};
 use crate::error::{Error, Result};
 use crate::ir::{Network, ValueId, Wiring};
-use crate::measure::{self, Pass, Statistics};
-use crate::plan::{self, Compute, Findings, Plan, ranges};
-use crate::recover::scaling::{self, Scaling};
+use crate::plan::{self, Adjustment, Compute, Constraints, Plan, ranges};
 use crate::sample::Samples;
 use crate::scheme::{Range, Scheme};
 use crate::settings::{Effort, Method, Strategy};
 use crate::stats::{Choice, choose_range};
+use crate::transform::scaling::{self, Scaling};
 
 /// The samples that channel scaling looks at, below `best` effort.
 const SCALING_SAMPLES: usize = 128;
@@ -26,7 +26,7 @@ pub struct Refined {
     /// The optimized network, or its form with scaled channels.
     pub(super) network: Network,
     pub(super) scaling: Scaling,
-    pub(super) findings: Findings,
+    pub(super) constraints: Constraints,
     pub(super) plan: Plan,
     pub(super) statistics: Option<Statistics>,
     /// The static table, under that strategy.
@@ -61,7 +61,7 @@ pub fn refine_after(optimized: Optimized, context: &Context<'_>, earlier: Option
     let mut refined = Refined {
         network: network.clone(),
         scaling: Scaling::default(),
-        findings: Findings::default(),
+        constraints: Constraints::default(),
         plan: plan.clone(),
         statistics: None,
         table: is_static.then(|| ranges::static_table(network, &plan.pins)),
@@ -95,8 +95,8 @@ impl Refined {
         self.rescaled.as_ref().or(self.reference.as_ref())
     }
 
-    pub(super) fn plan_with(&self, findings: &Findings) -> Result<Plan> {
-        Plan::new(&self.network, &self.optimized.settings, &self.optimized.target, findings)
+    pub(super) fn plan_with(&self, constraints: &Constraints) -> Result<Plan> {
+        Plan::new(&self.network, &self.optimized.settings, &self.optimized.target, constraints)
     }
 
     fn scale_channels(&mut self, samples: &dyn Samples, context: &Context<'_>) -> Result<()> {
@@ -107,16 +107,16 @@ impl Refined {
         };
         let count =
             if quantize.effort == Effort::Best { samples.count() } else { samples.count().min(SCALING_SAMPLES) };
-        let pass = Pass { task: "Measuring channels", samples, indices: 0..count, progress: context.progress };
+        let pass = SampleRun { task: "Measuring channels", samples, indices: 0..count, progress: context.progress };
         let scaled = scaling::scale_channels(&self.network, &self.plan, &self.optimized.target, |axes| {
             let key = ("channels", &self.network, samples.digest(), count, axes);
-            context.cache.memo(&key, || measure::channel_statistics(&self.network, &reference.program, axes, &pass))
+            context.cache.memo(&key, || calibrate::channel_statistics(&self.network, &reference.program, axes, &pass))
         })?;
         if let Some((network, scaling)) = scaled {
-            let stays_float = |&node| (node, (Scheme::Float32, "channel scaling added it".to_owned()));
-            self.findings.raised.extend(scaling.float_nodes.iter().map(stays_float));
+            let stays_float = |&node| (node, Adjustment::to_scheme(Scheme::Float32, "channel scaling added it"));
+            self.constraints.adjusted.extend(scaling.float_nodes.iter().map(stays_float));
             (self.network, self.scaling) = (network, scaling);
-            self.plan = self.plan_with(&self.findings)?;
+            self.plan = self.plan_with(&self.constraints)?;
             self.rescaled = Some(Runnable::whole(self.network.clone())?);
         }
         Ok(())
@@ -125,7 +125,7 @@ impl Refined {
     fn calibrate(&mut self, samples: &dyn Samples, context: &Context<'_>, earlier: Option<&Statistics>) -> Result<()> {
         let Some(Runnable { network, program, .. }) = self.runnable() else { return Ok(()) };
         let binned = self.optimized.binned(&self.network, &self.plan);
-        let pass = Pass { task: "Calibrating", samples, indices: 0..samples.count(), progress: context.progress };
+        let pass = SampleRun { task: "Calibrating", samples, indices: 0..samples.count(), progress: context.progress };
         let key = ("ranges", network, samples.digest(), &binned);
         let statistics = match earlier {
             Some(earlier) if self.scaling.scaled.is_empty() => earlier.clone(),
@@ -142,9 +142,9 @@ impl Refined {
         let is_cut = self.reference.as_ref().is_some_and(|reference| reference.is_cut);
         let is_unmeasured =
             |value: &ValueId| statistics.extent(*value).is_none() && !self.plan.pins.contains_key(value);
-        self.findings.unmeasured = activations.filter(is_unmeasured).filter(|_| !is_cut).collect();
-        if !self.findings.unmeasured.is_empty() {
-            self.plan = self.plan_with(&self.findings)?;
+        self.constraints.unmeasured = activations.filter(is_unmeasured).filter(|_| !is_cut).collect();
+        if !self.constraints.unmeasured.is_empty() {
+            self.plan = self.plan_with(&self.constraints)?;
         }
         let wiring = Wiring::new(&self.network);
         let relevant = |value| {
@@ -188,8 +188,10 @@ impl Refined {
         let extent =
             |value| self.plan.pins.get(&value).map(|pin| pin.range).or_else(|| self.statistics.as_ref()?.extent(value));
         let kept = plan::half::float32_nodes(&self.network, &extent).into_iter().filter(|(node, _)| is_half(node));
-        self.findings.raised.extend(kept.map(|(node, reason)| (node, (Scheme::Float32, reason))).collect::<Vec<_>>());
-        self.plan = self.plan_with(&self.findings)?;
+        self.constraints.adjusted.extend(
+            kept.map(|(node, reason)| (node, Adjustment::to_scheme(Scheme::Float32, reason))).collect::<Vec<_>>(),
+        );
+        self.plan = self.plan_with(&self.constraints)?;
         Ok(())
     }
 

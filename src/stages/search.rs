@@ -14,9 +14,9 @@ use crate::ir::NodeId;
 use crate::lower::{Noise, Simulation};
 use crate::plan::{Compute, Plan};
 use crate::record::{Raised, Shortfall};
-use crate::recover::precision::{self, Culprit};
 use crate::scheme::Scheme;
 use crate::settings::Effort;
+use crate::weights::precision::{self, Culprit};
 
 const PROBE_SAMPLES: usize = 6;
 /// Once a limit is met, the attempts left for meeting it with less.
@@ -195,9 +195,10 @@ impl Search<'_> {
     }
 
     fn plan(&self, count: usize) -> Result<Plan> {
-        let mut findings = self.refined.findings.clone();
-        findings.raised.extend(self.raised(count));
-        self.refined.plan_with(&findings)
+        let mut constraints = self.refined.constraints.clone();
+        let adjust = |(node, (scheme, reason))| (node, crate::plan::Adjustment::to_scheme(scheme, reason));
+        constraints.adjusted.extend(self.raised(count).into_iter().map(adjust));
+        self.refined.plan_with(&constraints)
     }
 
     fn pins(&self, count: usize) -> Vec<Raised> {

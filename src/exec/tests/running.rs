@@ -29,7 +29,7 @@ impl Observer for Recorder {
 }
 
 fn round(builder: &mut Builder, input: ValueId, rounding: Rounding) -> ValueId {
-    let output = builder.node("round", "Round", &[input], &[("rounding", Attribute::Rounding(rounding))]);
+    let output = builder.node("round", "FakeQuantize", &[input], &[("rounding", Attribute::Rounding(rounding))]);
     builder.network[GraphId(0)].nodes.last_mut().unwrap().domain = OWN_DOMAIN.to_owned();
     output
 }

@@ -1,8 +1,8 @@
 //! The account of one node, or of one stored tensor.
 
 use super::{Stored, result};
+use crate::calibrate::{TensorError, decibels};
 use crate::ir::{Kind, Network, Node, ValueId, Wiring};
-use crate::measure::{TensorError, decibels};
 use crate::plan::{Compute, EncodingId, Layer, Plan};
 use crate::record::{Bars, NodeRecord, Role, TensorRecord};
 use crate::scheme::{Range, Scheme};

@@ -6,7 +6,7 @@ use fearless_simd::{Level, Simd, dispatch};
 use fearless_simd_macros::simd;
 use serde::{Deserialize, Serialize};
 
-use super::{Pass, Tokens, observe};
+use super::{SampleRun, Tokens, observe};
 use crate::error::Result;
 use crate::exec::{Observer, Program};
 use crate::ir::{Network, ValueId};
@@ -66,7 +66,7 @@ pub fn channel_statistics(
     network: &Network,
     program: &Program,
     axes: &BTreeMap<ValueId, ChannelAxis>,
-    pass: &Pass<'_>,
+    pass: &SampleRun<'_>,
 ) -> Result<BTreeMap<ValueId, Channels>> {
     let of_group = |_, samples: &[Sample]| {
         let collector = |sample| Collector { axes, tallies: BTreeMap::new(), tokens: Tokens::of(network, sample) };

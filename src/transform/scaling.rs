@@ -12,9 +12,9 @@ use std::collections::BTreeMap;
 
 use rayon::prelude::*;
 
+use crate::calibrate::Channels;
 use crate::error::Result;
 use crate::ir::{Network, NodeId, ValueId, Wiring};
-use crate::measure::Channels;
 use crate::plan::Plan;
 use crate::scheme::Range;
 use crate::target::Target;

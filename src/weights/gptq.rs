@@ -11,7 +11,7 @@ use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::plan::weights::{Grid, Matrix, Step, lane_sum, round_small};
+use crate::plan::weights::{Grid, Matrix, WeightParams, lane_sum, round_small};
 use crate::plan::{Layer, Weights};
 use crate::settings::{Granularity, Methods};
 
@@ -133,7 +133,7 @@ impl Curvature {
     }
 
     /// Replaces rows of weights by their codes, and returns their steps.
-    fn quantize(&self, grid: &Grid, rows: &mut [f32], floors: &[f32], methods: Methods) -> Vec<Step> {
+    fn quantize(&self, grid: &Grid, rows: &mut [f32], floors: &[f32], methods: Methods) -> Vec<WeightParams> {
         let count = rows.len() / grid.columns;
         let mut ordered =
             Mat::from_fn(count, grid.columns, |row, position| rows[row * grid.columns + self.order[position]]);
@@ -146,7 +146,7 @@ impl Curvature {
         let searches = methods.weight_scale_search && grid.form.pin.is_none();
         let fit = |(row, &floor): (&[f32], &f32)| {
             let of_span = |span: &std::ops::Range<usize>| match grid.form.granularity {
-                Granularity::Tensor => Step { scale: floor, zero: 0.0 },
+                Granularity::Tensor => WeightParams { scale: floor, zero: 0.0 },
                 _ if searches => search_step(grid, &row[span.clone()], &self.powers[span.clone()], floor),
                 _ => grid.fit(&row[span.clone()], floor, [1.0; 2]),
             };
@@ -159,8 +159,10 @@ impl Curvature {
                 // The scale that suits nearest rounding is only a guess at the one that suits this.
                 let (first, mut codes) = (steps.clone(), rows.to_vec());
                 for change in scale_changes(grid).filter(|_| searches) {
-                    let changed =
-                        |(step, floor): (&Step, &f32)| Step { scale: (step.scale * change).max(*floor), ..*step };
+                    let changed = |(step, floor): (&WeightParams, &f32)| WeightParams {
+                        scale: (step.scale * change).max(*floor),
+                        ..*step
+                    };
                     let tried = first.iter().zip(floors).map(changed).collect_vec();
                     for (row, loss) in self
                         .compensate(grid, ordered.clone(), factor.as_ref(), &tried, &mut codes)
@@ -191,7 +193,7 @@ impl Curvature {
         grid: &Grid,
         mut errors: Mat<f32>,
         factor: MatRef<'_, f32>,
-        steps: &[Step],
+        steps: &[WeightParams],
         codes: &mut [f32],
     ) -> Vec<f32> {
         let (count, (lowest, highest)) = (errors.nrows(), grid.codes());
@@ -285,7 +287,7 @@ fn refit(mut rows: MatMut<'_, f32>, factor: MatRef<'_, f32>, [quantized, excess]
 }
 
 /// The step whose nearest rounding has the least error, each weight counting by its input's power.
-fn search_step(grid: &Grid, weights: &[f32], powers: &[f32], floor: f32) -> Step {
+fn search_step(grid: &Grid, weights: &[f32], powers: &[f32], floor: f32) -> WeightParams {
     let least = if grid.form.bits == 4 { 0.4 } else { 0.7 };
     let mut codes = weights.to_vec();
     let mut error_of = |shrink: [f32; 2]| {

@@ -7,13 +7,13 @@ use itertools::izip;
 use rayon::prelude::*;
 
 use super::bias;
-use super::compensation::{Observed, requantize};
+use super::gptq::{Observed, requantize};
 use super::patches::Patches;
+use crate::calibrate::{SampleRun, Tokens};
 use crate::error::Result;
 use crate::exec::{Program, State};
 use crate::ir::{GraphId, Network, Node, ValueId};
 use crate::lower::Simulation;
-use crate::measure::{Pass, Tokens};
 use crate::plan::weights::Matrix;
 use crate::plan::{Layer, Plan, Quantization, Weights};
 use crate::settings::Methods;
@@ -29,7 +29,7 @@ pub struct Layerwise<'a> {
     pub plan: &'a Plan,
     pub methods: Methods,
     pub budget_bytes: usize,
-    pub pass: Pass<'a>,
+    pub pass: SampleRun<'a>,
 }
 
 /// One sample on its way through the float network and the simulation.

@@ -23,7 +23,7 @@ pub use tensor_errors::{TensorError, Watch};
 
 /// Some of a set's samples, as one task.
 #[derive(Clone)]
-pub struct Pass<'a> {
+pub struct SampleRun<'a> {
     pub task: &'a str,
     pub samples: &'a dyn Samples,
     pub indices: std::ops::Range<usize>,
@@ -38,7 +38,7 @@ struct Queue<T, F> {
     outcome: Result<()>,
 }
 
-impl Pass<'_> {
+impl SampleRun<'_> {
     /// Maps groups of samples, with the position of the first, on all threads, and folds the results in
     /// sample order. So sums of floats, and the error reported, do not depend on the threads.
     fn run<T: Send>(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pass, Tokens, accuracy, observe};
+use super::{SampleRun, Tokens, accuracy, observe};
 use crate::error::Result;
 use crate::exec::{Observer, Program};
 use crate::ir::{Network, ValueId};
@@ -36,7 +36,12 @@ struct Collector {
 }
 
 impl Statistics {
-    pub fn collect(network: &Network, program: &Program, binned: &BTreeSet<ValueId>, pass: &Pass<'_>) -> Result<Self> {
+    pub fn collect(
+        network: &Network,
+        program: &Program,
+        binned: &BTreeSet<ValueId>,
+        pass: &SampleRun<'_>,
+    ) -> Result<Self> {
         let mut empty = Self { values: vec![ValueStatistics::default(); network.values.len()], samples: 1 };
         binned.iter().for_each(|value| empty.values[value.0].histogram = Some(Box::default()));
         let of_group = |_, samples: &[Sample]| {

@@ -1,11 +1,11 @@
-//! Checks the settings, and resolves them and their overrides into a wish for each node.
+//! Checks the settings, and resolves them and their overrides into a request for each node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use itertools::Itertools;
 
-use super::{Findings, Pin};
+use super::{Constraints, RangeOverride};
 use crate::error::{Error, Result, nearest};
 use crate::format::tflite;
 use crate::ir::{Format, Kind, Network, Node, NodeId, ValueId, Wiring};
@@ -15,7 +15,7 @@ use crate::target::Target;
 
 /// What the user asks of one node, before the target has its say.
 #[derive(Debug, Clone)]
-pub struct Wish {
+pub struct Request {
     pub scheme: Scheme,
     pub activations: Activations,
     pub bits: u8,
@@ -27,21 +27,24 @@ pub struct Wish {
     pub bits_are_overridden: bool,
 }
 
-pub struct Wishes {
-    pub default: Wish,
-    special: BTreeMap<NodeId, Wish>,
-    pub pins: BTreeMap<ValueId, Pin>,
+pub struct Requests {
+    pub default: Request,
+    special: BTreeMap<NodeId, Request>,
+    pub pins: BTreeMap<ValueId, RangeOverride>,
+    pub overridden: BTreeSet<NodeId>,
+    pub overridden_bits: BTreeSet<NodeId>,
 }
 
-impl Wishes {
+impl Requests {
     pub fn resolve(
         network: &Network,
         wiring: &Wiring<'_>,
         settings: &Settings,
         target: &Target,
-        findings: &Findings,
+        constraints: &Constraints,
     ) -> Result<Self> {
-        let mut wishes = Self { default: Wish::of(settings, target), special: BTreeMap::new(), pins: BTreeMap::new() };
+        let (special, pins, overridden, overridden_bits) = Default::default();
+        let mut requests = Self { default: Request::of(settings, target), special, pins, overridden, overridden_bits };
         for (index, rule) in settings.overrides.iter().enumerate() {
             let key = format!("override.{index}");
             let (nodes, values) = select(network, wiring, rule, &key)?;
@@ -51,31 +54,47 @@ impl Wishes {
                     let error = Error::new("this override gives a range, but matches no float32 tensor");
                     return Err(error.with_help("remove it, or select another tensor").at_key(format!("{key}.range")));
                 }
-                wishes.pins.extend(floats.into_iter().map(|value| (value, Pin { range: Range::of(min, max), index })));
+                requests.pins.extend(
+                    floats.into_iter().map(|value| (value, RangeOverride { range: Range::of(min, max), index })),
+                );
             }
             for node in nodes.into_iter().filter(|_| changes_nodes(rule)) {
-                let wish = wishes.entry(node);
-                wish.apply(rule, index);
-                wish.check(target, &key)?;
+                requests.overridden.extend((rule.scheme.is_some() || rule.activations.is_some()).then_some(node));
+                requests.overridden_bits.extend(rule.weight_bits.map(|_| node));
+                let request = requests.entry(node);
+                request.apply(rule);
+                request.reason = Some(format!("override {}", index + 1));
+                request.check(target, &key)?;
             }
         }
-        for (&node, (scheme, reason)) in &findings.raised {
-            let wish = wishes.entry(node);
-            (wish.scheme, wish.reason, wish.scheme_is_overridden) = (*scheme, Some(reason.clone()), true);
+        for &value in requests.pins.keys() {
+            requests.overridden.extend(touching(wiring, value));
         }
-        Ok(wishes)
+        for (node, adjustment) in &constraints.adjusted {
+            let is_free = !requests.overridden.contains(node);
+            let bits = adjustment.weight_bits.filter(|_| !requests.overridden_bits.contains(node));
+            if is_free || bits.is_some() {
+                let request = requests.entry(*node);
+                let (scheme, activations) =
+                    if is_free { (adjustment.scheme, adjustment.activations) } else { (None, None) };
+                request.apply(&Override { scheme, activations, weight_bits: bits, ..Override::default() });
+                request.reason = Some(adjustment.reason.clone());
+                request.check(target, "quantize")?;
+            }
+        }
+        Ok(requests)
     }
 
-    pub fn of(&self, node: &Node) -> &Wish {
+    pub fn of(&self, node: &Node) -> &Request {
         self.special.get(&node.id).unwrap_or(&self.default)
     }
 
-    fn entry(&mut self, node: NodeId) -> &mut Wish {
+    fn entry(&mut self, node: NodeId) -> &mut Request {
         self.special.entry(node).or_insert_with(|| self.default.clone())
     }
 }
 
-impl Wish {
+impl Request {
     fn of(settings: &Settings, target: &Target) -> Self {
         let quantize = &settings.quantize;
         Self {
@@ -95,7 +114,7 @@ impl Wish {
         (self.scheme.is_integer() && self.activations == Activations::Calibrated).then_some(self.scheme)
     }
 
-    fn apply(&mut self, rule: &Override, index: usize) {
+    fn apply(&mut self, rule: &Override) {
         self.scheme = rule.scheme.unwrap_or(self.scheme);
         self.activations = rule.activations.unwrap_or(self.activations);
         self.bits = rule.weight_bits.unwrap_or(self.bits);
@@ -103,7 +122,6 @@ impl Wish {
         self.block_size = rule.block_size.unwrap_or(self.block_size);
         self.scheme_is_overridden |= rule.scheme.is_some();
         self.bits_are_overridden |= rule.weight_bits.is_some();
-        self.reason = Some(format!("override {}", index + 1));
     }
 
     /// Refuses what the target cannot run, and blames a key of `table`.
@@ -151,7 +169,7 @@ impl Wish {
 /// Checks every setting that can be judged without looking at the network.
 pub fn validate(settings: &Settings, target: &Target) -> Result<()> {
     let refuse = |key: &str, message: &str, help: &str| Err(Error::new(message).with_help(help).at_key(key));
-    Wish::of(settings, target).check(target, "quantize")?;
+    Request::of(settings, target).check(target, "quantize")?;
     if !(settings.refine.percentile > 50.0 && settings.refine.percentile <= 100.0) {
         return refuse("refine.percentile", "the percentile must be above 50 and at most 100", "write, say, 99.99");
     }
@@ -210,18 +228,17 @@ fn find_input(network: &Network, id: &InputId) -> Result<ValueId> {
     })
 }
 
+/// The nodes that write and read a tensor. It has a scheme only if they all do.
+fn touching<'a>(wiring: &'a Wiring<'_>, value: ValueId) -> impl Iterator<Item = NodeId> + 'a {
+    let writer = wiring.writer(value);
+    let before_clamp = writer.filter(|node| node.kind() == Kind::Clamp).and_then(|clamp| clamp.input(0));
+    let writers = writer.into_iter().chain(before_clamp.and_then(|input| wiring.writer(input)));
+    writers.chain(wiring.readers(value).iter().map(|(reader, _)| *reader)).map(|node| node.id)
+}
+
 /// The nodes that an override reaches, and the tensors that its range is for.
 fn select(network: &Network, wiring: &Wiring<'_>, rule: &Override, key: &str) -> Result<(Vec<NodeId>, Vec<ValueId>)> {
-    let by_values = |values: Vec<ValueId>| {
-        // A tensor has a scheme only if both its writer and its readers do.
-        let touching = |&value: &ValueId| {
-            let writer = wiring.writer(value);
-            let before_clamp = writer.filter(|node| node.kind() == Kind::Clamp).and_then(|clamp| clamp.input(0));
-            let writers = writer.into_iter().chain(before_clamp.and_then(|input| wiring.writer(input)));
-            writers.chain(wiring.readers(value).iter().map(|(reader, _)| *reader)).map(|node| node.id)
-        };
-        (values.iter().flat_map(touching).collect(), values)
-    };
+    let by_values = |values: Vec<ValueId>| (values.iter().flat_map(|&value| touching(wiring, value)).collect(), values);
     let by_nodes = |nodes: Vec<&Node>| {
         (nodes.iter().map(|node| node.id).collect(), nodes.iter().flat_map(|node| node.output_values()).collect())
     };

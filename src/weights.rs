@@ -1,8 +1,7 @@
 //! The accuracy methods: each wins back some of what nearest rounding over plain ranges loses.
 
 mod bias;
-mod compensation;
+mod gptq;
 pub mod layerwise;
 mod patches;
 pub mod precision;
-pub mod scaling;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::izip;
 
 use super::tensor_errors::Draw;
-use super::{Pass, TensorError, Tokens, Watch, observe};
+use super::{SampleRun, TensorError, Tokens, Watch, observe};
 use crate::error::{Error, Result};
 use crate::exec::Program;
 use crate::ir::{Network, ValueId};
@@ -79,7 +79,7 @@ pub(super) fn refuse_non_finite(
 }
 
 impl Contest<'_> {
-    pub fn compare(&self, pass: &Pass<'_>) -> Result<Comparison> {
+    pub fn compare(&self, pass: &SampleRun<'_>) -> Result<Comparison> {
         let mut total = Comparison { tensors: vec![TensorError::default(); self.watches.len()], ..Default::default() };
         // Groups would run a little faster, but hold the draws of all their samples at once.
         pass.run(1, |first, samples| self.compare_group(first, samples), |one| total.merge(one))?;

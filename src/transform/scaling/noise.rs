@@ -2,8 +2,8 @@
 
 use itertools::{Itertools, izip};
 
+use crate::calibrate::Channels;
 use crate::ir::Linear;
-use crate::measure::Channels;
 use crate::plan::ranges;
 use crate::plan::weights::{Grid, Matrix, lane_sum};
 use crate::scheme::{Range, Scheme};

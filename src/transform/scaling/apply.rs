@@ -7,8 +7,8 @@ use rayon::prelude::*;
 
 use super::Scaling;
 use super::groups::{Group, Port};
+use crate::calibrate::Channels;
 use crate::ir::{Attribute, Format, Kind, Linear, Network, Node, NodeId, TFLITE_DOMAIN, Value, ValueId, Wiring};
-use crate::measure::Channels;
 use crate::plan::ranges;
 use crate::plan::weights::Matrix;
 use crate::scheme::Range;

@@ -6,8 +6,8 @@ use itertools::{Itertools, izip};
 
 use super::groups::Group;
 use super::noise::{Point, Reader};
+use crate::calibrate::Channels;
 use crate::ir::{Format, Kind, Linear, Network, Node, ValueId, Wiring};
-use crate::measure::Channels;
 use crate::plan::weights::Matrix;
 use crate::plan::{Compute, Plan, ranges};
 use crate::scheme::{Range, Scheme};

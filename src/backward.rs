@@ -1,0 +1,1 @@
+//! The backward pass: the gradient of a network's outputs with respect to each activation.

@@ -1,0 +1,3 @@
+//! Float rewrites that are chosen from data.
+
+pub mod scaling;

@@ -8,6 +8,7 @@ mod attachments;
 mod codes;
 mod constants;
 mod kept;
+pub mod metadata;
 mod options;
 mod read;
 mod table;

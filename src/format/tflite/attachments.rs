@@ -9,8 +9,7 @@ use crate::error::{Error, Result};
 
 /// The archive at the end of `bytes`, if any, rewritten to start at byte `start` of a file.
 pub fn moved(bytes: &[u8], start: usize) -> Result<Vec<u8>> {
-    let end_record = bytes.last_chunk::<22>();
-    if !end_record.is_some_and(|record| record.starts_with(b"PK\x05\x06")) {
+    if !ends_in_archive(bytes) {
         return Ok(Vec::new());
     }
     let copy = || -> ZipResult<Vec<u8>> {
@@ -27,4 +26,10 @@ pub fn moved(bytes: &[u8], start: usize) -> Result<Vec<u8>> {
         Ok(writer.finish()?.into_inner().split_off(start))
     };
     copy().map_err(|cause| Error::new(cause).within("the attached files"))
+}
+
+/// An archive ends with a record of 22 bytes, whose last two give the length of a comment after it.
+fn ends_in_archive(bytes: &[u8]) -> bool {
+    let mut records = bytes.windows(22).rev().zip(0..=u16::MAX);
+    records.any(|(record, after)| record.starts_with(b"PK\x05\x06") && record.ends_with(&after.to_le_bytes()))
 }

@@ -68,7 +68,8 @@ impl File {
 }
 
 impl<'a> Table<'a> {
-    fn position(self, slot: u16) -> Result<Option<usize>> {
+    /// Where in the file a field is.
+    pub fn position(self, slot: u16) -> Result<Option<usize>> {
         let offset: u16 = if slot < self.slots { self.file.read(self.vtable + 4 + 2 * usize::from(slot))? } else { 0 };
         Ok((offset != 0).then(|| self.start + usize::from(offset)))
     }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::kept::{Kept, KeptGraph, KeptModel, KeptOperator, KeptTensor, OperatorCode, Signature};
 use super::options::{Options, OptionsKind};
-use super::{IDENTIFIER, SCHEMA_VERSION, activations, attachments, codes, versions};
+use super::{IDENTIFIER, SCHEMA_VERSION, activations, attachments, codes, metadata, versions};
 use crate::error::{Result, bail};
 use crate::format::Encoded;
 use crate::ir::{Graph, Network, Node, TFLITE_DOMAIN, Value, ValueId, Wiring};
@@ -18,8 +18,6 @@ use crate::ir::{Graph, Network, Node, TFLITE_DOMAIN, Value, ValueId, Wiring};
 const ALIGNMENT: usize = 16;
 /// A flatbuffer ends at 2 GiB. Above this many bytes of weights, they are stored outside it.
 const MOST_INLINE: usize = 1900 << 20;
-/// Metadata about tensor and operator numbers or the file's layout, none of which is kept.
-const STALE_METADATA: [&str; 3] = ["OfflineMemoryAllocation", "model_control_dependencies", "buffer_location"];
 
 type Offset = WIPOffset<UnionWIPOffset>;
 
@@ -44,7 +42,7 @@ pub(super) fn encode_within(network: &Network, most_inline: usize) -> Result<Enc
         network.graphs.iter().map(|graph| writer.graph(graph, &wiring)).process_results(|graphs| graphs.unzip())?;
     let signatures = kept.signatures.iter().map(|signature| writer.signature(signature, &tensors[signature.graph]));
     let signatures = signatures.collect_vec();
-    let metadata = kept.metadata.into_iter().filter(|(name, _)| !STALE_METADATA.contains(&name.as_str()));
+    let metadata = metadata::updated(network, kept.metadata).into_iter();
     let metadata = metadata.map(|(name, data)| writer.metadata(&name, data)).collect_vec();
     let nameless = kept.metadata_buffers.into_iter().map(|data| writer.buffers.number(data.into())).collect_vec();
     let codes = std::mem::take(&mut writer.codes.items).iter().map(|code| writer.code(code)).collect_vec();

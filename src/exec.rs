@@ -1,15 +1,15 @@
 //! Runs float networks and shows their activations to an observer.
 
-mod array;
-mod buffer;
-mod call;
-mod chain;
+pub mod array;
+pub mod buffer;
+pub mod call;
+pub mod chain;
 mod control;
 mod foreign;
 mod group;
-mod kernels;
+pub mod kernels;
 mod machine;
-mod ops;
+pub mod ops;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -22,11 +22,13 @@ use crate::format;
 use crate::ir::{Format, GraphId, Network, Node, NodeId, Value, ValueId};
 use crate::sample::Sample;
 use crate::tensor::{ChannelAxis, DType, Tensor, View};
-use array::Item;
+use array::{Array, Item};
 pub use kernels::limit_to_avx2;
-use machine::{Machine, Values};
+use machine::Machine;
+pub use machine::Values;
 use ops::{Layer, Op};
 use schedule::Schedule;
+pub use schedule::Step;
 
 /// Receives float activations while they are in cache.
 pub trait Observer {
@@ -74,6 +76,38 @@ impl Program {
             Format::Onnx => schedule::compile(network),
             Format::Tflite => schedule::compile(&format::tflite::executable(network)?),
         }
+    }
+
+    /// A program of one node, for [`Self::apply`]. Each filled input slot is an input of any type and shape.
+    pub fn of_node(node: &Node, opsets: &BTreeMap<String, i64>) -> Result<Self> {
+        Self::new(&foreign::isolate(node, opsets))
+    }
+
+    /// The first output of a program made by [`Self::of_node`].
+    pub fn apply(&self, inputs: impl IntoIterator<Item = Array>) -> Result<Array> {
+        let inputs = inputs.into_iter().map(Item::Array).collect();
+        let outputs = Machine::new(self, &mut Values::new(), &mut ()).run_graph(GraphId(0), inputs)?;
+        outputs.first().ok_or_else(|| Error::new("the node has no output"))?.array().cloned()
+    }
+
+    /// Keeps the steps of an entry from freeing or overwriting any value, so that [`Self::trace`] returns them all.
+    pub fn keep_values(&mut self, entry: GraphId) {
+        let steps = self.schedules.get_mut(&entry).into_iter().flat_map(|schedule| &mut schedule.steps);
+        steps.for_each(|step| step.frees.clear());
+    }
+
+    /// Runs a sample, and returns the values that are still alive at its end.
+    pub fn trace(&self, sample: &Sample) -> Result<Values> {
+        let (mut values, observer) = (Values::new(), &mut ());
+        let mut machine = Machine::new(self, &mut values, observer);
+        machine.feed(sample.graph, items(sample))?;
+        machine.run_steps(self.steps(sample.graph))?;
+        Ok(values)
+    }
+
+    /// A graph's steps, in the order in which they run.
+    pub fn steps(&self, graph: GraphId) -> &[Step] {
+        &self.schedules[&graph].steps
     }
 
     /// The outputs of the sample's entry, in their declared types.

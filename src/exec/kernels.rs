@@ -64,6 +64,12 @@ macro_rules! with_simd {
 }
 pub(super) use with_simd;
 
+/// Compiles plain loops for the best instruction set. `work` and what it calls must be `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    with_simd!(simd => simd.vectorize(work))
+}
+
 /// Whether one register holds a whole vector.
 #[inline(always)]
 pub fn has_wide_registers<S: Simd>(_: S) -> bool {

@@ -29,6 +29,8 @@ pub struct Step {
     pub node: Node,
     pub label: String,
     pub op: Op,
+    /// Its inputs, and what its bodies capture from the graphs around them.
+    pub reads: Vec<ValueId>,
     /// The values that nothing reads after this step.
     pub frees: Vec<ValueId>,
     foreign: OnceLock<Result<Arc<Foreign>>>,
@@ -113,6 +115,10 @@ fn schedule(
         node: node.clone(),
         label: network.label(node).to_owned(),
         op: Op::new(network, node),
+        reads: node
+            .input_values()
+            .chain(node.bodies().filter_map(|body| captures.get(&body)).flatten().copied())
+            .collect(),
         frees: Vec::new(),
         foreign: OnceLock::new(),
     };
@@ -124,9 +130,8 @@ fn schedule(
     let returned: HashSet<_> = graph.outputs.iter().collect();
     let is_captured = |value: &ValueId| !own.contains(value) && network[*value].constant.is_none();
     let mut captured: BTreeSet<_> = graph.outputs.iter().copied().filter(is_captured).collect();
-    for Step { node, frees, .. } in steps.iter_mut().rev() {
-        let by_bodies = node.bodies().filter_map(|body| captures.get(&body)).flatten().copied();
-        for value in node.input_values().chain(by_bodies).chain(node.output_values()) {
+    for Step { node, reads, frees, .. } in steps.iter_mut().rev() {
+        for value in reads.iter().copied().chain(node.output_values()) {
             if is_captured(&value) {
                 captured.insert(value);
             } else if !returned.contains(&value) && unfreed.remove(&value) {

@@ -23,6 +23,18 @@ pub enum Fold<'a> {
     },
 }
 
+impl Fold<'_> {
+    /// How many kernel positions along one axis count towards the mean at an output position.
+    pub fn counted_taps(self, geometry: &Geometry, index: usize, output: usize) -> usize {
+        match (self, geometry.axes[index]) {
+            (Self::Mean { padded: Some(padded) }, axis) => {
+                Axis { before: 0, input: padded[index], ..axis }.taps(output).len()
+            }
+            (_, axis) => axis.taps(output).len(),
+        }
+    }
+}
+
 /// Neighbouring output pixels whose windows lie on the input in the same way.
 struct Stretch<'a> {
     input: &'a [f32],
@@ -49,12 +61,7 @@ pub fn slide(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn 
     let filler = vec![if let Fold::Max = fold { f32::NEG_INFINITY } else { 0.0 }; channels];
     let (weights, first) =
         if let Fold::Weighted { weights, bias } = fold { (weights, bias) } else { (&[][..], &*filler) };
-    let counted = |index: usize, output| match (fold, geometry.axes[index]) {
-        (Fold::Mean { padded: Some(padded) }, axis) => {
-            Axis { before: 0, input: padded[index], ..axis }.taps(output).len()
-        }
-        (_, axis) => axis.taps(output).len(),
-    };
+    let counted = |index, output| fold.counted_taps(geometry, index, output);
     let alike: Vec<_> = (0..wide.output).map(|x| (wide.taps(x), counted(2, x))).dedup_with_count().collect();
     let (mut lines, mut taps) = (Vec::new(), Vec::new());
     let mut done = 0;

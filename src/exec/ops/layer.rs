@@ -41,8 +41,17 @@ impl Layer {
     pub fn new(network: &Network, node: &Node) -> Option<Self> {
         let linear = network.linear(node)?;
         linear.window.as_ref().is_none_or(|window| window.kernel.len() <= 3).then_some(())?;
-        let stored = Mutex::new(Some(network.constant_input(node, linear.weight_slot)?.clone()));
-        Some(Self { linear, stored, packed: OnceLock::new() })
+        let stored = network.constant_input(node, linear.weight_slot)?.clone();
+        Some(Self::with_weights(linear, stored))
+    }
+
+    pub fn with_weights(linear: Linear, stored: Tensor) -> Self {
+        Self { linear, stored: Mutex::new(Some(stored)), packed: OnceLock::new() }
+    }
+
+    /// The layer without a bias, on channels-last data that `geometry` describes.
+    pub fn apply(&self, geometry: &Geometry, input: &[f32], result: &mut Buffer) {
+        self.compute(self.packed(&[]), geometry, input, &vec![0.0; self.linear.outputs()], result);
     }
 
     /// The input slot whose constant the layer keeps for itself.
@@ -102,7 +111,7 @@ impl Layer {
     }
 
     /// The input with its channels innermost, where the windows lie on it, and the result's layout.
-    fn locate<'a>(&self, scope: Scope<'a>, node: &Node) -> Result<(Cow<'a, Array>, Geometry, Layout)> {
+    pub fn locate<'a>(&self, scope: Scope<'a>, node: &Node) -> Result<(Cow<'a, Array>, Geometry, Layout)> {
         let Some(input) = node.input(self.linear.input_slot) else { bail!("the input is missing") };
         let input = scope.array(input)?.arranged(self.linear.channels == ChannelAxis::Second)?;
         let (geometry, layout) = match &self.linear.window {
@@ -207,6 +216,15 @@ impl Layer {
 
 /// A convolution or Gemm whose weights or bias are computed, or of another float type. They are packed on every run.
 pub fn with_computed_weights(call: &mut Call<'_>) -> Result<Outcome> {
+    let (alone, node) = with_constant_weights(call)?;
+    match Layer::new(&alone, &node) {
+        Some(layer) if call.input(0)?.dtype.is_float() => layer.run(call),
+        _ => Ok(Outcome::Declined),
+    }
+}
+
+/// The call's node in a network of its own, where this run's weights and bias are float32 constants.
+pub fn with_constant_weights(call: &Call<'_>) -> Result<(Network, Node)> {
     let mut alone = isolate(call.node, &call.scope.program.opsets);
     let node = alone.main().nodes[0].clone();
     for slot in 1..node.inputs.len() {
@@ -214,10 +232,7 @@ pub fn with_computed_weights(call: &mut Call<'_>) -> Result<Outcome> {
             alone[value] = Value::constant("", array.cast(DType::F32)?.to_tensor()?);
         }
     }
-    match Layer::new(&alone, &node) {
-        Some(layer) if call.input(0)?.dtype.is_float() => layer.run(call),
-        _ => Ok(Outcome::Declined),
-    }
+    Ok((alone, node))
 }
 
 /// A dense layer is a convolution of width one over its input's rows.

@@ -87,7 +87,7 @@ pub fn response_norm(call: &mut Call<'_>) -> Result<Outcome> {
 }
 
 /// The shape of an operand with a value for each channel of the input.
-fn channel_shape(input: &Array) -> Vec<usize> {
+pub fn channel_shape(input: &Array) -> Vec<usize> {
     let mut shape = vec![1; input.rank() - 1];
     shape[0] = input.shape()[1];
     shape

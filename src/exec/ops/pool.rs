@@ -9,10 +9,18 @@ use crate::exec::kernels::sliding::{Fold, slide};
 use crate::ir::{Padding, operators};
 
 pub fn pool(call: &mut Call<'_>) -> Result<Outcome> {
+    let Some((geometry, fold, layout)) = windows(call)? else { return Ok(Outcome::Declined) };
+    let input = call.input(0)?.arranged(true)?;
+    let data = input.floats()?;
+    call.produce(layout, |sink| slide(&geometry, &data, fold, sink))
+}
+
+/// Where the windows lie, what they compute and the result's layout. `None` for a form that has no kernel here.
+pub fn windows(call: &Call<'_>) -> Result<Option<(Geometry, Fold<'static>, Layout)>> {
     let input = call.input(0)?;
     let kernel = sizes(call.node.ints("kernel_shape").unwrap_or_default())?;
     if !input.dtype.is_float() || !call.has_one_output() || !(1..=3).contains(&kernel.len()) {
-        return Ok(Outcome::Declined);
+        return Ok(None);
     }
     Layout::standard(&kernel[..]).checked_count()?;
     let Some(window) = operators::onnx::window(call.node, &kernel) else { bail!("its window is not well formed") };
@@ -47,7 +55,5 @@ pub fn pool(call: &mut Call<'_>) -> Result<Outcome> {
         _ => Fold::Mean { padded: call.flag("count_include_pad", false).then_some(padded) },
     };
     let shape: Vec<_> = [batch, channels].into_iter().chain(axes.iter().map(|axis| axis.output)).collect();
-    let input = input.arranged(true)?;
-    let data = input.floats()?;
-    call.produce(Layout::new(shape, true), |sink| slide(&Geometry::new(batch, channels, &axes), &data, fold, sink))
+    Ok(Some((Geometry::new(batch, channels, &axes), fold, Layout::new(shape, true))))
 }

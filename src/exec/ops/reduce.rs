@@ -11,14 +11,19 @@ use crate::exec::call::{Call, Outcome, axis_set};
 use crate::exec::kernels::rows;
 use crate::tensor::Tensor;
 
+/// For each axis of its input, whether a reduction or global pool reduces it.
+pub fn reduced_axes(call: &Call<'_>) -> Result<Vec<bool>> {
+    let rank = call.input(0)?.rank();
+    Ok(match call.list(1, "axes")? {
+        _ if call.node.op.starts_with("Global") => (0..rank).map(|axis| axis >= 2).collect(),
+        Some(axes) if !axes.is_empty() => axis_set(&axes, rank)?,
+        _ => vec![!call.flag("noop_with_empty_axes", false); rank],
+    })
+}
+
 /// Sums or averages axes that are neighbours in one of the two layouts.
 pub fn sum(call: &mut Call<'_>) -> Result<Outcome> {
-    let input = call.input(0)?;
-    let reduced = match call.list(1, "axes")? {
-        _ if call.node.is("GlobalAveragePool") => (0..input.rank()).map(|axis| axis >= 2).collect(),
-        Some(axes) if !axes.is_empty() => axis_set(&axes, input.rank())?,
-        _ => vec![!call.flag("noop_with_empty_axes", false); input.rank()],
-    };
+    let (input, reduced) = (call.input(0)?, reduced_axes(call)?);
     if !input.dtype.is_float() || input.count() == 0 {
         return Ok(Outcome::Declined);
     }

@@ -18,20 +18,39 @@ struct Scaling {
     scale: f32,
 }
 
+/// What each output position along one axis reads.
+pub enum Sources {
+    Nearest(Vec<i64>),
+    /// Input positions with their weights.
+    Weighted(Vec<Vec<(usize, f32)>>),
+}
+
 pub fn resize(call: &mut Call<'_>) -> Result<Outcome> {
-    let (node, mut array) = (call.node, call.input(0)?.clone());
+    let (mut array, mut axes) = (call.input(0)?.clone(), resized_axes(call)?);
+    if axes.iter().all(|&(axis, _)| axis != 1) {
+        array = array.arranged(true)?.into_owned();
+    }
+    // Inner axes are interpolated in short runs, which are slow, so they go first, while the tensor is small.
+    axes.sort_by_key(|&(axis, _)| std::cmp::Reverse(array.layout.position(axis)));
+    for (axis, sources) in axes {
+        array = match sources {
+            Sources::Nearest(indices) => gather(&array, axis, &[indices.len()], &indices)?,
+            Sources::Weighted(taps) => interpolate(&array, axis, &taps)?,
+        };
+    }
+    Ok(array.into())
+}
+
+/// The axes that change, each with its sources.
+pub fn resized_axes(call: &Call<'_>) -> Result<Vec<(usize, Sources)>> {
+    let node = call.node;
     let is_old = node.is("Upsample") || call.opset() < 11;
     let mapping =
         if is_old { "asymmetric" } else { node.text("coordinate_transformation_mode").unwrap_or("half_pixel") };
-    let mut scalings = scalings(call, &array, is_old)?;
-    if scalings.iter().all(|scaling| scaling.axis != 1) {
-        array = array.arranged(true)?.into_owned();
-    }
-    // Inner axes first, while there is less to interpolate in short runs.
-    scalings.sort_by_key(|scaling| std::cmp::Reverse(array.layout.position(scaling.axis)));
-    for scaling in scalings {
+    let mut axes = Vec::new();
+    for scaling in scalings(call, call.input(0)?, is_old)? {
         let sources: Vec<_> = (0..scaling.output).map(|index| scaling.source(mapping, index)).collect::<Result<_>>()?;
-        array = if node.text("mode").unwrap_or("nearest") == "nearest" {
+        let sources = if node.text("mode").unwrap_or("nearest") == "nearest" {
             let round: fn(f32) -> f32 = match node.text("nearest_mode") {
                 _ if is_old && scaling.scale < 1.0 => f32::ceil,
                 _ if is_old => f32::floor,
@@ -40,15 +59,13 @@ pub fn resize(call: &mut Call<'_>) -> Result<Outcome> {
                 Some("round_prefer_ceil") => |x| (x + 0.5).floor(),
                 _ => |x| (x - 0.5).ceil(),
             };
-            let indices: Vec<_> =
-                sources.iter().map(|&x| (round(x) as i64).clamp(0, scaling.input as i64 - 1)).collect();
-            gather(&array, scaling.axis, &[indices.len()], &indices)?
+            Sources::Nearest(sources.iter().map(|&x| (round(x) as i64).clamp(0, scaling.input as i64 - 1)).collect())
         } else {
-            let taps: Vec<_> = sources.iter().map(|&source| scaling.taps(node, source)).collect();
-            interpolate(&array, scaling.axis, &taps)?
+            Sources::Weighted(sources.iter().map(|&source| scaling.taps(node, source)).collect())
         };
+        axes.push((scaling.axis, sources));
     }
-    Ok(array.into())
+    Ok(axes)
 }
 
 /// The axes that change.
@@ -131,7 +148,7 @@ impl Scaling {
 }
 
 /// `taps` has the weighted input positions for each output position along the axis.
-fn interpolate(input: &Array, axis: usize, taps: &[Vec<(usize, f32)>]) -> Result<Array> {
+pub fn interpolate(input: &Array, axis: usize, taps: &[Vec<(usize, f32)>]) -> Result<Array> {
     let (mut layout, (_, inner)) = (input.layout.clone(), input.layout.around(axis));
     layout.shape[axis] = taps.len();
     let mut result = Buffer::scratch(layout.checked_count()?);

@@ -19,11 +19,13 @@ pub mod sketch;
 #[cfg(test)]
 mod tests;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::format;
 use crate::ir::{Format, Network};
-use crate::record::Rewrite;
 use crate::settings::Optimize;
+pub use constants::FoldedConstants;
 pub use conversions::cast_type;
 pub use opset::upgrade_opset;
 use sweep::{Rule, sweep};
@@ -31,10 +33,23 @@ use sweep::{Rule, sweep};
 /// One sweep does nearly everything. Later ones use the shapes that it revealed and the readers that it removed.
 const MOST_SWEEPS: usize = 4;
 
+/// One float rewrite and the nodes that it removed or changed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rewrite {
+    /// Its key in `[optimize]`, or another short name.
+    pub pass: String,
+    pub nodes: Vec<String>,
+}
+
 /// Applies the rewrites that are switched on, and says which nodes each one removed or changed.
 ///
 /// A tensor or node whose name `keep` accepts is not merged away.
-pub fn optimize(network: &mut Network, settings: &Optimize, keep: &dyn Fn(&str) -> bool) -> Result<Vec<Rewrite>> {
+pub fn optimize(
+    network: &mut Network,
+    settings: &Optimize,
+    keep: &dyn Fn(&str) -> bool,
+    folded: &FoldedConstants,
+) -> Result<Vec<Rewrite>> {
     // The first rule that accepts a node wins.
     let passes: [(&str, bool, &[Rule]); 9] = [
         ("remove-dead-nodes", settings.remove_dead_nodes, &[dead::remove]),
@@ -50,7 +65,7 @@ pub fn optimize(network: &mut Network, settings: &Optimize, keep: &dyn Fn(&str) 
     let rules = passes.map(|(_, on, rules)| if on { rules } else { &[] });
     let mut rewrites = passes.map(|(pass, ..)| Rewrite { pass: pass.to_owned(), nodes: Vec::new() });
     for _ in 0..MOST_SWEEPS {
-        let changes = sweep(network, &rules, keep);
+        let changes = sweep(network, &rules, keep, folded);
         if changes.is_empty() {
             break;
         }
@@ -66,5 +81,5 @@ pub fn optimize(network: &mut Network, settings: &Optimize, keep: &dyn Fn(&str) 
 
 /// Removes the Casts that change nothing or undo each other, and touches nothing else.
 pub fn remove_needless_casts(network: &mut Network) {
-    sweep(network, &[&[identities::remove_cast, conversions::cancel]], &|_| false);
+    sweep(network, &[&[identities::remove_cast, conversions::cancel]], &|_| false, &FoldedConstants::default());
 }

@@ -54,7 +54,7 @@ pub struct Decision {
 }
 
 /// What a node computes on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Compute {
     Integer(Scheme),
     /// Integer weights, and an input that is quantized at each inference.

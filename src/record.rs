@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::passes::Rewrite;
 use crate::scheme::Range;
 
 /// The account of one run, or of a plan, which has no measured parts.
@@ -27,14 +28,6 @@ pub struct Record {
     pub shortfall: Option<Shortfall>,
     /// Anything else that the user should know, a sentence each.
     pub notes: Vec<String>,
-}
-
-/// One float rewrite and the nodes that it removed or changed.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Rewrite {
-    /// Its key in `[optimize]`, or another short name.
-    pub pass: String,
-    pub nodes: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -56,7 +56,7 @@ pub fn optimize(mut network: Network, settings: &Settings) -> Result<Optimized> 
                 || matches!(&rule.input, Some(InputId::Name(written)) if written == name)
         })
     };
-    rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named)?);
+    rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named, &Default::default())?);
     type_layer_inputs(&mut network);
     let plan = Plan::new(&network, settings, &target, &Constraints::default())?;
     Ok(Optimized { network, settings: settings.clone(), plan, target, rewrites })

@@ -108,6 +108,9 @@ pub struct Target {
     /// What the precision search turns a node into. Without it, there is no search.
     #[serde(default)]
     pub raise_to: Option<Scheme>,
+    /// Kernel times on each kind of CPU that it runs on: a built-in table's name, or a table. Empty for an accelerator.
+    #[serde(default)]
+    pub costs: Vec<toml::Value>,
 }
 
 /// Which operators, besides weighted layers, run in integers.

@@ -1,6 +1,10 @@
 //! Computes ONNX nodes that depend on constants alone, within a budget of size.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
 use itertools::{EitherOrBoth, Itertools};
+use serde::{Deserialize, Serialize};
 
 use super::conversions::cast_type;
 use super::patch::{Patch, new_node};
@@ -8,13 +12,51 @@ use super::reshapes::{count, is_reshape, position, result_shape};
 use super::sweep::Sweep;
 use super::transposes::permutation;
 use crate::exec;
-use crate::ir::{Attribute, Kind, Network, Node};
+use crate::ir::{Attribute, Kind, Network, Node, NodeId};
 use crate::tensor::{DType, Tensor};
 
 /// A result may have this many elements even if its inputs have fewer.
 const SMALL_RESULT: usize = 1 << 16;
 /// All constants together may double, and grow by this many elements more.
 const SLACK: usize = 1 << 24;
+
+/// The results of folded nodes whose last bits may depend on the CPU, such as Exp or MatMul. Folding takes a node's
+/// result from here if it is here, and otherwise adds it, so that another machine can be given the same constants.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(from = "BTreeMap<NodeId, Vec<f32>>", into = "BTreeMap<NodeId, Vec<f32>>")]
+pub struct FoldedConstants(Arc<Mutex<BTreeMap<NodeId, Vec<f32>>>>);
+
+impl From<BTreeMap<NodeId, Vec<f32>>> for FoldedConstants {
+    fn from(results: BTreeMap<NodeId, Vec<f32>>) -> Self {
+        Self(Arc::new(Mutex::new(results)))
+    }
+}
+
+impl From<FoldedConstants> for BTreeMap<NodeId, Vec<f32>> {
+    fn from(folded: FoldedConstants) -> Self {
+        folded.0.lock().expect("no thread panicked").clone()
+    }
+}
+
+impl FoldedConstants {
+    fn settle(&self, node: &Node, computed: Tensor) -> Tensor {
+        // IEEE 754 fixes the results of these operators, and the others only move or compare values.
+        let is_inexact = match node.kind() {
+            Kind::Function(_) => !["Neg", "Abs", "Sqrt", "Floor", "Ceil", "Round", "Sign"].contains(&node.op.as_str()),
+            Kind::Weighted | Kind::Softmax | Kind::Average => true,
+            _ => {
+                node.op.starts_with("Reduce")
+                    || ["Pow", "Mean", "CumSum", "Range", "Exp", "Log", "Sin", "Cos"].contains(&node.op.as_str())
+            }
+        };
+        if !is_inexact || computed.dtype() != DType::F32 {
+            return computed;
+        }
+        let mut results = self.0.lock().expect("no thread panicked");
+        let kept = results.entry(node.id).or_insert_with(|| computed.to_f32().into_owned());
+        if kept.len() == computed.count() { Tensor::from_vec(computed.shape(), kept.clone()) } else { computed }
+    }
+}
 
 pub fn fold(sweep: &Sweep, node: &Node) -> Option<Patch> {
     node.domain.is_empty().then_some(())?;
@@ -97,7 +139,8 @@ fn compute(sweep: &Sweep, node: &Node) -> Option<Vec<Tensor>> {
             // The executor has no arithmetic of these types, and would round differently.
             let is_exact = |tensor: &Tensor| !matches!(tensor.dtype(), DType::F64 | DType::F16 | DType::BF16);
             (inputs.iter().flatten().all(is_exact) && exec::can_execute(node)).then_some(())?;
-            exec::evaluate(network, node, &inputs).ok()
+            let results = exec::evaluate(network, node, &inputs).ok()?;
+            Some(results.into_iter().map(|result| sweep.folded.settle(node, result)).collect())
         }
     }
 }

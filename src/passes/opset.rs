@@ -10,7 +10,7 @@ use std::mem;
 use crate::error::{Error, Result};
 use crate::format::onnx::infer_types;
 use crate::ir::{Attribute, Format, Network, Node, Value, ValueId, Wiring};
-use crate::record::Rewrite;
+use crate::passes::Rewrite;
 use crate::tensor::{DType, Tensor};
 
 const OLDEST: i64 = 7;

@@ -5,6 +5,7 @@
 
 use std::mem;
 
+use super::FoldedConstants;
 use super::patch::{NEW_NODE, Patch, Splice, new_node};
 use crate::ir::{Dim, GraphId, Network, Node, NodeId, TFLITE_DOMAIN, Value, ValueId};
 use crate::tensor::Tensor;
@@ -16,6 +17,7 @@ pub type Rule = fn(&Sweep, &Node) -> Option<Patch>;
 pub struct Sweep<'a> {
     network: &'a mut Network,
     keep: &'a dyn Fn(&str) -> bool,
+    pub folded: &'a FoldedConstants,
     passes: &'a [&'a [Rule]],
     links: Vec<Link>,
     /// The visited nodes of the current graph and, below `floor`, of the graphs around it.
@@ -40,7 +42,12 @@ struct Link {
 }
 
 /// Returns the position of a pass and the name of a node for everything that was removed or changed.
-pub fn sweep(network: &mut Network, passes: &[&[Rule]], keep: &dyn Fn(&str) -> bool) -> Vec<(usize, String)> {
+pub fn sweep(
+    network: &mut Network,
+    passes: &[&[Rule]],
+    keep: &dyn Fn(&str) -> bool,
+    folded: &FoldedConstants,
+) -> Vec<(usize, String)> {
     let mut links = vec![Link::default(); network.values.len()];
     for graph in network.live_graphs() {
         let graph = &network[graph];
@@ -54,6 +61,7 @@ pub fn sweep(network: &mut Network, passes: &[&[Rule]], keep: &dyn Fn(&str) -> b
         visited: vec![false; network.graphs.len()],
         network,
         keep,
+        folded,
         passes,
         links,
         placed: Vec::new(),

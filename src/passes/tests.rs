@@ -27,14 +27,14 @@ fn check(pass: &str, fires: &[(&str, &str)], declines: &[&str]) {
     for &(text, left) in fires {
         let before = build(text);
         let mut after = before.clone();
-        let rewrites = optimize(&mut after, &only(pass), &|_| false).unwrap();
+        let rewrites = optimize(&mut after, &only(pass), &|_| false, &Default::default()).unwrap();
         assert_eq!(operators(&after), left, "{text}");
         assert_eq!(rewrites.iter().map(|rewrite| rewrite.pass.as_str()).collect::<Vec<_>>(), [pass], "{text}");
         assert_eq!((&after.main().inputs, &after.main().outputs), (&before.main().inputs, &before.main().outputs));
         assert_close(&run(&after), &run(&before), text);
     }
     for text in declines {
-        assert_eq!(optimize(&mut build(text), &only(pass), &|_| false).unwrap(), [], "{text}");
+        assert_eq!(optimize(&mut build(text), &only(pass), &|_| false, &Default::default()).unwrap(), [], "{text}");
     }
 }
 
@@ -131,7 +131,7 @@ fn gemm_becomes_a_dense_layer() {
     check("fold-constants", &fires, &["ROWS; y = Gemm x w b; return y"]);
     for (text, _) in fires {
         let mut network = build(text);
-        optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+        optimize(&mut network, &Optimize::default(), &|_| false, &Default::default()).unwrap();
         assert!(network.nodes().filter(|node| node.is("Gemm")).all(|node| network.linear(node).is_some()), "{text}");
     }
 }
@@ -197,11 +197,11 @@ fn scales_and_shifts_fold_in_tflite() {
         network
     };
     let mut network = depthwise(0);
-    optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+    optimize(&mut network, &Optimize::default(), &|_| false, &Default::default()).unwrap();
     assert_eq!(operators(&network), "DEPTHWISE_CONV_2D");
     assert_close(&run(&network), &run(&depthwise(0)), "depthwise");
     let tanh = 4;
-    assert_eq!(optimize(&mut depthwise(tanh), &Optimize::default(), &|_| false).unwrap(), []);
+    assert_eq!(optimize(&mut depthwise(tanh), &Optimize::default(), &|_| false, &Default::default()).unwrap(), []);
 }
 
 #[test]
@@ -220,7 +220,7 @@ fn padding() {
     check("fold-padding", &fires, &declines);
 
     let mut network = build("IMAGE; p = ints 1,2; z = float 0; s = ints -1; a = Pad x p z s; y = Conv a w; return y");
-    optimize(&mut network, &only("fold-padding"), &|_| false).unwrap();
+    optimize(&mut network, &only("fold-padding"), &|_| false, &Default::default()).unwrap();
     assert_eq!(network.main().nodes[0].ints("pads"), Some(&[0, 1, 0, 2][..]));
 }
 
@@ -296,7 +296,7 @@ fn names_in_overrides_survive() {
         for (node, name) in network.graphs[0].nodes.iter_mut().zip(["conv", "norm"]) {
             node.name = name.to_owned();
         }
-        optimize(&mut network, &Optimize::default(), &|name| kept.contains(&name)).unwrap();
+        optimize(&mut network, &Optimize::default(), &|name| kept.contains(&name), &Default::default()).unwrap();
         let line = |node: &Node| format!("{}>{}", node.name, network[node.output(0).unwrap()].name);
         network.nodes().map(line).collect::<Vec<_>>()
     };
@@ -315,7 +315,7 @@ fn long_chains_collapse() {
     ] {
         let steps = vec![step; 50_000].join(";");
         let mut network = build(&format!("input x 2,2; {start}; {steps}; y = Add a x; return y"));
-        optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+        optimize(&mut network, &Optimize::default(), &|_| false, &Default::default()).unwrap();
         assert_eq!(operators(&network), left);
     }
 }
@@ -324,6 +324,6 @@ fn long_chains_collapse() {
 fn weights_behind_a_reshape_are_not_copied() {
     let mut network = build("input x 3,5; w = random 20; s = ints 5,4; r = Reshape w s; y = MatMul x r; return y");
     let stored = network.constant_input(&network.main().nodes[0], 0).unwrap().clone();
-    optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+    optimize(&mut network, &Optimize::default(), &|_| false, &Default::default()).unwrap();
     assert_eq!(network.constant_input(&network.main().nodes[0], 1).unwrap().bytes().as_ptr(), stored.bytes().as_ptr());
 }

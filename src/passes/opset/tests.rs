@@ -81,7 +81,7 @@ fn changed_defaults_and_names_are_spelled_out() {
 fn group_parameters_become_channel_parameters() {
     let mut network = sketch(18, "input x 1,4,3; s = floats 2,3; y = GroupNormalization x s s num_groups=2; return y");
     upgrade_opset(&mut network, 13).unwrap();
-    optimize(&mut network, &Optimize::default(), &|_| false).unwrap();
+    optimize(&mut network, &Optimize::default(), &|_| false, &Default::default()).unwrap();
     assert_eq!((network.opset(), operators(&network).as_str()), (21, "GroupNormalization"));
     for slot in [1, 2] {
         assert_eq!(network.constant_input(&network.main().nodes[0], slot).unwrap().to_i64(), [2, 2, 3, 3]);

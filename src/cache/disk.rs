@@ -41,7 +41,7 @@ pub fn size(chunks: &[Bytes]) -> u64 {
     chunks.iter().map(|chunk| chunk.len() as u64).sum()
 }
 
-/// Every temporary file of this process. Whoever holds it holds off an interrupt.
+/// The paths of this process's temporary files. An interrupt waits while the lock is held.
 fn temporaries() -> MutexGuard<'static, BTreeSet<PathBuf>> {
     static PATHS: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     PATHS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -64,15 +64,30 @@ impl Temporary {
 
     /// Writes the chunks to a new hidden file, with ordinary permissions, in the folder of `destination`.
     pub fn beside(destination: &Path, chunks: &[Bytes]) -> io::Result<(Self, File)> {
-        let name = destination.file_name().unwrap_or_default().to_string_lossy();
-        let path = destination.with_file_name(format!(".{name}.{:016x}{}", fastrand::u64(..), Self::SUFFIX));
+        let path = Self::path_beside(destination);
         let (temporary, file) = Self::make(&path, || File::create_new(&path))?;
         let mut writer = BufWriter::with_capacity(1 << 16, file);
         chunks.iter().try_for_each(|chunk| writer.write_all(chunk))?;
         Ok((temporary, writer.into_inner()?))
     }
 
-    /// Takes charge of the file at `path` if `make` succeeds, with no gap for an interrupt.
+    /// Keeps the content of `original` under a hidden name. `None` if there is no such file.
+    fn backup(original: &Path) -> io::Result<Option<Self>> {
+        if !original.try_exists()? {
+            return Ok(None);
+        }
+        let (backup, ()) = Self::make(&Self::path_beside(original), || Ok(()))?;
+        // Some file systems, such as FAT, have no hard links.
+        fs::hard_link(original, &backup.0).or_else(|_| fs::copy(original, &backup.0).map(drop))?;
+        Ok(Some(backup))
+    }
+
+    fn path_beside(destination: &Path) -> PathBuf {
+        let name = destination.file_name().unwrap_or_default().to_string_lossy();
+        destination.with_file_name(format!(".{name}.{:016x}{}", fastrand::u64(..), Self::SUFFIX))
+    }
+
+    /// Runs `make`, which creates the file at `path`, and registers the file. No interrupt comes between the two.
     pub fn make<T>(path: &Path, make: impl FnOnce() -> io::Result<T>) -> io::Result<(Self, T)> {
         let mut paths = temporaries();
         let made = make()?;
@@ -98,11 +113,29 @@ impl Drop for Temporary {
     }
 }
 
-/// Renames each file to its destination, in order. An interrupt comes before all of them or after all.
+/// Renames each file to its destination, in order. If one fails, the destinations before it are put back as they
+/// were. An interrupt comes before all of the renames or after all.
 pub fn rename_together(moves: &[(Temporary, PathBuf)]) -> Result<(), (&Path, io::Error)> {
+    // No rename can fail after the last, so its destination needs no backup.
+    let mut backups = Vec::new();
+    for (_, destination) in &moves[..moves.len().saturating_sub(1)] {
+        backups.push(Temporary::backup(destination).map_err(|cause| (destination.as_path(), cause))?);
+    }
     let mut paths = temporaries();
-    for (temporary, destination) in moves {
-        fs::rename(&temporary.0, destination).map_err(|cause| (destination.as_path(), cause))?;
+    for (done, (temporary, destination)) in moves.iter().enumerate() {
+        if let Err(mut cause) = fs::rename(&temporary.0, destination) {
+            for ((_, replaced), backup) in moves[..done].iter().zip(&backups).rev() {
+                let undone = match backup {
+                    Some(backup) => fs::rename(&backup.0, replaced),
+                    None => fs::remove_file(replaced),
+                };
+                if let Err(second) = undone {
+                    let message = format!("{cause}, and cannot undo the writing of {}: {second}", replaced.display());
+                    cause = io::Error::new(cause.kind(), message);
+                }
+            }
+            return Err((destination, cause));
+        }
         paths.remove(&temporary.0);
     }
     Ok(())

@@ -22,13 +22,13 @@ impl Transaction {
     /// Makes the destinations' folders and waits until no other process is writing to them.
     pub fn begin(destinations: &[&Path]) -> Result<Self> {
         let mut resolved = destinations.iter().map(|path| resolve(path)).collect::<Result<Vec<_>>>()?;
-        // One order for every process, so that none waits for another in a circle.
+        // Every process takes the locks in the same order, which prevents deadlock.
         resolved.sort();
         resolved.dedup();
         let mut locks = Vec::new();
         for destination in &resolved {
             destination.parent().map_or(Ok(()), fs::create_dir_all).map_err(|cause| unwritten(destination, &cause))?;
-            // Where there can be no lock, renames still keep each file whole.
+            // On a file system without locks, the renames still keep each file whole.
             if let Ok(lock) = Lock::wait_for(destination) {
                 locks.push(lock);
                 remove_leftovers(destination);
@@ -60,13 +60,12 @@ impl Transaction {
         self.obsolete.extend(paths);
     }
 
-    /// Gives the staged files their names, in the order of staging.
+    /// Renames the staged files to their destinations, in the order of staging. If one fails, all stay as they were.
     pub fn commit(self) -> Result<()> {
-        // Freeing a large file is slow. While it is open that waits, and the renames follow each other closely.
-        let _replaced: Vec<_> = self.staged.iter().filter(|_| cfg!(unix)).map(|(_, path)| File::open(path)).collect();
         disk::rename_together(&self.staged).map_err(|(path, cause)| unwritten(path, &cause))?;
         if !self.obsolete.is_empty() {
-            // The renames must be on disk before what the earlier files need is gone. Windows cannot sync a folder.
+            // After a crash the earlier files could come back without their side files, unless the renames reach
+            // the disk first. Errors are ignored because Windows cannot sync a folder.
             for folder in self.staged.iter().filter_map(|(_, path)| path.parent()) {
                 let _ = File::open(folder).and_then(|folder| folder.sync_all());
             }
@@ -98,14 +97,14 @@ fn remove_leftovers(destination: &Path) {
     }
 }
 
-/// The right to replace one file. The system takes it back from a process that is killed.
+/// An exclusive lock on one destination. The system releases it if the process is killed.
 struct Lock {
     name: Temporary,
     file: File,
 }
 
 impl Lock {
-    /// The length that marks a lock file as removed, for those who had opened it already.
+    /// A removed lock file gets this length, which tells a process that had already opened it to try again.
     const RETIRED: u64 = 4093;
 
     fn wait_for(destination: &Path) -> io::Result<Self> {
@@ -157,6 +156,35 @@ mod tests {
         assert!(transaction.stage(&a, &["ear".into()]).unwrap() && transaction.stage(&b, &["new".into()]).unwrap());
         drop(transaction);
         assert_eq!((listing(folder.path()), fs::read_to_string(&a).unwrap()), (vec!["a".to_owned()], "earlier".into()));
+    }
+
+    #[test]
+    fn a_failed_rename_undoes_the_earlier_ones() {
+        let folder = tempfile::tempdir().unwrap();
+        let paths = ["replaced", "new", "blocked"].map(|name| folder.path().join(name));
+        fs::write(&paths[0], "earlier").unwrap();
+        let mut transaction = Transaction::begin(&paths.each_ref().map(PathBuf::as_path)).unwrap();
+        for path in &paths {
+            assert!(transaction.stage(path, &["later".into()]).unwrap());
+        }
+        // A file cannot be renamed over a folder.
+        fs::create_dir(&paths[2]).unwrap();
+        let error = transaction.commit().unwrap_err().to_string();
+        assert!(error.starts_with("cannot write") && error.contains("blocked"), "{error}");
+        assert_eq!(fs::read_to_string(&paths[0]).unwrap(), "earlier");
+        assert_eq!(listing(folder.path()), ["blocked", "replaced"]);
+    }
+
+    #[test]
+    fn a_commit_leaves_no_backup() {
+        let folder = tempfile::tempdir().unwrap();
+        let [a, b] = ["a", "b"].map(|name| folder.path().join(name));
+        fs::write(&a, "earlier").unwrap();
+        let mut transaction = Transaction::begin(&[&a, &b]).unwrap();
+        assert!(transaction.stage(&a, &["later".into()]).unwrap() && transaction.stage(&b, &["new".into()]).unwrap());
+        transaction.commit().unwrap();
+        assert_eq!(fs::read_to_string(&a).unwrap(), "later");
+        assert_eq!(listing(folder.path()), ["a", "b"]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use globset::GlobBuilder;
 use prost::encoding::{bytes as field, int64};
 
 use super::*;
@@ -69,13 +70,48 @@ fn difference(case: &Path) -> Result<Option<String>> {
     }))
 }
 
+/// The cases of ONNX 1.12 that the executor refuses, as patterns of their names after `test_`. All others must pass.
+const REFUSED: &[&str] = &[
+    // Training and randomness.
+    "{adagrad,adam,momentum,nesterov_momentum,bernoulli,training_dropout}*",
+    "batchnorm_*_training_mode",
+    "sce_*",
+    // Strings, optionals, and sequences as a network's inputs or outputs.
+    "{cast*STRING,strnormalizer,tfidfvectorizer,optional,sequence_insert,sequence_map}*",
+    "{identity_opt,identity_sequence,if_opt,if_seq,loop13_seq,loop16_seq_none}",
+    // Networks that are quantized already.
+    "{*convinteger,matmulinteger,qlinear,quantizelinear,dynamicquantizelinear}*",
+    // Operators without a kernel.
+    "{bitshift,compress,det,hardmax,maxunpool,roialign,shrink,unique}_*",
+    "{blackman,hamming,hann}window{,_symmetric}",
+    "{melweightmatrix,mvn}",
+    // Rare forms of known operators.
+    "clip_default_int8_{max,min}",
+    "gridsample_{bicubic,border_padding,nearest,reflection_padding}",
+    "isinf_{negative,positive}",
+    "{lstm_with_peepholes,maxpool_2d_uint8,maxpool_with_argmax_*,onehot_*,scan_sum}",
+    "resize_{downsample_scales_cubic_align_corners,downsample_scales_linear_align_corners,tf_crop_and_resize}",
+];
+/// Refused too, while the cases that spell them out in other operators, named `..._expanded`, pass.
+const REFUSED_UNLESS_EXPANDED: &[&str] = &["layer_normalization_*", "nllloss_*"];
+
+fn must_be_refused(case: &str) -> bool {
+    let matches = |pattern: &&str| {
+        let glob = GlobBuilder::new(&format!("test_{pattern}")).empty_alternates(true).build().unwrap();
+        glob.compile_matcher().is_match(case)
+    };
+    REFUSED.iter().any(matches) || !case.ends_with("_expanded") && REFUSED_UNLESS_EXPANDED.iter().any(matches)
+}
+
 #[test]
-#[ignore = "needs ONNX's node tests in the folder that ONNX_NODE_TESTS names"]
+#[ignore = "needs ONNX 1.12's node tests in the folder that ONNX_NODE_TESTS names"]
 fn onnx_node_tests_pass_or_are_refused() {
     let (mut passed, mut refused, mut wrong) = (0, 0, Vec::new());
     for case in folders("ONNX_NODE_TESTS") {
-        let name = case.file_name().unwrap().display();
+        let name = case.file_name().unwrap().to_string_lossy();
         match difference(&case) {
+            Ok(None) if must_be_refused(&name) => wrong.push(format!("{name} passes: take it off the refused list")),
+            Err(refusal) if !must_be_refused(&name) => wrong.push(format!("{name} is refused: {refusal}")),
             Ok(None) => passed += 1,
             Ok(Some(difference)) => wrong.push(format!("{name}: {difference}")),
             Err(refusal) => {
@@ -86,5 +122,5 @@ fn onnx_node_tests_pass_or_are_refused() {
     }
     println!("{passed} passed, {refused} refused, {} wrong", wrong.len());
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-    assert!(passed > refused, "too many cases are refused");
+    assert!(passed > 0, "the folder holds no cases");
 }

@@ -33,6 +33,7 @@ enum Status {
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
     let Arguments { command, options } = Arguments::parse();
+    exec::hide_caught_panics();
     let status = execute(command, &options).unwrap_or_else(|error| {
         terminal::complain(&error);
         Status::Failed

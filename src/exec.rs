@@ -23,6 +23,7 @@ use crate::ir::{Format, GraphId, Network, Node, NodeId, Value, ValueId};
 use crate::sample::Sample;
 use crate::tensor::{ChannelAxis, DType, Tensor, View};
 use array::{Array, Item};
+pub use foreign::hide_caught_panics;
 pub use kernels::limit_to_avx2;
 use machine::Machine;
 pub use machine::Values;
@@ -34,7 +35,7 @@ pub use schedule::Step;
 pub trait Observer {
     fn wants(&self, value: ValueId) -> bool;
 
-    /// Shows a wanted value whole, or in parts of rising offset that depend on its shape alone.
+    /// Receives a wanted value, whole or in consecutive parts. Its shape alone decides where the parts begin.
     /// A loop's body shows its values on every iteration.
     fn observe(&mut self, value: ValueId, part: View<'_>);
 }
@@ -50,15 +51,15 @@ impl Observer for () {
 /// A network, ready to run. One run uses one thread; many threads can share a program.
 pub struct Program {
     schedules: BTreeMap<GraphId, Schedule>,
-    /// All but those that are only ever a layer's weights.
+    /// The constants that steps read. Layers keep their own weights, so those are not here.
     constants: HashMap<ValueId, Item>,
     /// The declared type of every value.
     dtypes: Vec<Option<DType>>,
     opsets: BTreeMap<String, i64>,
     /// The graph and step of each node.
     places: HashMap<NodeId, (GraphId, usize)>,
-    /// The linear nodes that pack each constant.
-    packers: HashMap<ValueId, Vec<NodeId>>,
+    /// For each constant, the layers that have it as their weights.
+    weight_users: HashMap<ValueId, Vec<NodeId>>,
 }
 
 /// A sample part of the way through a program. It holds only the values that later steps read.
@@ -129,7 +130,7 @@ impl Program {
         &self.schedules[&entry].outputs
     }
 
-    /// [`Self::run`] for each sample with its own observer: the same bits, and faster where layers are heavy.
+    /// [`Self::run`] for each sample with its own observer: the same bits, and faster where layers have many weights.
     pub fn run_group(&self, samples: &[Sample], observers: &mut [impl Observer]) -> Result<Vec<Vec<Tensor>>> {
         match samples {
             [first, _, ..] if samples.iter().all(|sample| sample.graph == first.graph) => {
@@ -143,10 +144,14 @@ impl Program {
     /// How many samples [`Self::run_group`] should get.
     pub fn group_size(&self) -> usize {
         let mut steps = self.schedules.values().flat_map(|schedule| &schedule.steps);
-        if steps.any(|step| matches!(&step.op, Op::Layer(layer) if layer.is_heavy())) { group::SIZE } else { 1 }
+        if steps.any(|step| matches!(&step.op, Op::Layer(layer) if layer.has_large_weights())) {
+            group::SIZE
+        } else {
+            1
+        }
     }
 
-    /// A sample before the first step.
+    /// The state of a sample before the first step.
     pub fn start(&self, sample: &Sample) -> Result<State> {
         let mut values = Values::new();
         Machine::new(self, &mut values, &mut ()).feed(sample.graph, items(sample))?;
@@ -175,7 +180,7 @@ impl Program {
         if let Some(constant) = self.constants.get_mut(&value) {
             *constant = Item::Array(tensor.clone().into());
         }
-        for node in self.packers.get(&value).cloned().unwrap_or_default() {
+        for node in self.weight_users.get(&value).cloned().unwrap_or_default() {
             if let Some(layer) = self.layer_mut(node) {
                 layer.set_weights(tensor.clone());
             }

@@ -31,7 +31,7 @@ pub struct Array {
 #[derive(Clone)]
 enum Data {
     Computed(Arc<Buffer>),
-    /// Perhaps unaligned.
+    /// A tensor's bytes, which may be unaligned.
     Shared(Bytes),
 }
 
@@ -75,7 +75,7 @@ impl Layout {
         Ok(self.count())
     }
 
-    /// Something given per axis, from the outermost stored axis to the innermost.
+    /// Reorders a list with an entry per axis into storage order, outermost first.
     pub fn stored<T: Copy>(&self, per_axis: &[T]) -> Vec<T> {
         let mut stored = per_axis.to_vec();
         if self.channels_last {
@@ -93,13 +93,13 @@ impl Layout {
         }
     }
 
-    /// The elements between neighbours along each axis.
+    /// The stride of each axis, in elements.
     pub fn strides(&self) -> Vec<isize> {
         let stored = self.stored(&self.shape);
         (0..stored.len()).map(|axis| stored[self.position(axis) + 1..].iter().product::<usize>() as isize).collect()
     }
 
-    /// How many times an axis recurs in storage, and the elements between neighbours along it.
+    /// The product of the sizes stored outside an axis, and that of the sizes stored inside it.
     pub fn around(&self, axis: usize) -> (usize, usize) {
         let (stored, position) = (self.stored(&self.shape), self.position(axis));
         (stored[..position].iter().product(), stored[position + 1..].iter().product())
@@ -115,7 +115,7 @@ impl Layout {
         Walk::new(start, &self.stored(&self.shape), &self.stored(strides))
     }
 
-    /// Reads this layout's data as if it were stretched to `target`, if it can be.
+    /// A walk that broadcasts this layout's data to `target`, if the shapes allow it.
     pub fn stretch(&self, target: &Self) -> Option<Walk> {
         let added = target.shape.len().checked_sub(self.shape.len())?;
         let mut strides = vec![0; added];
@@ -177,7 +177,7 @@ impl Array {
         self.layout.count()
     }
 
-    /// In storage order.
+    /// The elements' bytes, in storage order.
     pub fn bytes(&self) -> &[u8] {
         match &self.data {
             Data::Computed(buffer) => {
@@ -187,7 +187,7 @@ impl Array {
         }
     }
 
-    /// In storage order. Copies only when the data is unaligned or of another type.
+    /// The elements as floats, in storage order. Copies only when the data is unaligned or of another type.
     pub fn floats(&self) -> Result<Cow<'_, [f32]>> {
         Ok(match bytemuck::try_cast_slice(self.bytes()) {
             Ok(floats) if self.dtype == DType::F32 => Cow::Borrowed(floats),
@@ -195,7 +195,7 @@ impl Array {
         })
     }
 
-    /// In standard order.
+    /// The elements as integers, in standard order.
     pub fn integers(&self) -> Result<Vec<i64>> {
         Ok(self.arranged(false)?.stored_tensor()?.to_i64())
     }
@@ -249,7 +249,7 @@ impl Array {
         self.picked(layout, &walk)
     }
 
-    /// The same tensor, stored one way or the other.
+    /// The same tensor, in channels-last or standard layout.
     pub fn arranged(&self, channels_last: bool) -> Result<Cow<'_, Self>> {
         if self.layout.channels_last == channels_last || self.rank() < 3 {
             return Ok(Cow::Borrowed(self));

@@ -5,12 +5,12 @@ use std::ops::{Deref, DerefMut};
 
 /// The floats in a cache line.
 const LINE: usize = 16;
-/// What one thread keeps for reuse.
+/// The most floats and buffers that one thread keeps for reuse.
 const SPARE_FLOATS: usize = 32 << 20;
 const SPARE_BUFFERS: usize = 32;
 
 thread_local! {
-    /// The most recently freed, and so the warmest, comes last.
+    /// Freed storage. The most recent, which is likeliest to be in cache, comes last.
     static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -23,7 +23,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Holds arbitrary values.
+    /// A buffer with arbitrary contents, reused if this thread has one of about the size.
     pub fn scratch(len: usize) -> Self {
         let needed = len + LINE;
         let spare = SPARE.with_borrow_mut(|spare| {
@@ -33,7 +33,7 @@ impl Buffer {
         Self::within(spare.unwrap_or_else(|| vec![0.0; needed]), len, true)
     }
 
-    /// Zeros with no room to spare, for data that is kept long.
+    /// A zeroed buffer of exactly this size, for data that is kept for long.
     pub fn lasting(len: usize) -> Self {
         Self::within(vec![0.0; len + LINE], len, false)
     }

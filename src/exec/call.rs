@@ -28,10 +28,11 @@ pub struct Call<'a> {
 
 /// What a step did.
 pub enum Outcome {
-    /// One for each output slot, not yet observed.
+    /// A result for each output slot. The observer has not seen them yet.
     Items(Vec<Item>),
-    /// It also did `fused` of the following steps, and showed every value to the observer.
-    Chained { fused: usize, survivors: Vec<(ValueId, Array)> },
+    /// The step ran fused with the next `fused` steps, and the observer has seen their values. `live` holds those
+    /// that later steps may read.
+    Chained { fused: usize, live: Vec<(ValueId, Array)> },
     /// This form of the operator is left to rten.
     Declined,
 }
@@ -58,7 +59,7 @@ impl<'a> Scope<'a> {
         self.item(value)?.array()
     }
 
-    /// By slot.
+    /// A node's inputs by slot, with `None` for an omitted one.
     pub fn inputs(self, node: &Node) -> Result<Vec<Option<Item>>> {
         node.inputs.iter().map(|input| input.map(|value| self.item(value).cloned()).transpose()).collect()
     }

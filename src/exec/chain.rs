@@ -14,12 +14,12 @@ use super::schedule::Step;
 use crate::error::{Result, bail};
 use crate::ir::ValueId;
 
-/// The floats in a block, where rows are no longer. A block and its operands fit the first cache.
+/// The floats in a block, unless one row is longer. A block and its operands fit in the L1 cache.
 const BLOCK: usize = 2048;
-/// Bounds the operands that are held at once, and the search among earlier links.
+/// The most steps that are fused, which bounds the memory for their operands.
 const MAX_LINKS: usize = 32;
 
-/// A result being written, and what becomes of it.
+/// A result that is being written, and the elementwise steps that are fused with it.
 pub struct Chain<'a> {
     layout: Layout,
     buffer: Buffer,
@@ -34,7 +34,8 @@ struct Link<'a> {
     value: Option<ValueId>,
     action: Action<'a>,
     wanted: bool,
-    /// Needed because later links overwrite the block. It is whole if the value outlives the chain.
+    /// A copy of this link's result, which later links overwrite: one block if only they read it, and the whole
+    /// value if a step after the chain does.
     copy: Option<Buffer>,
 }
 
@@ -58,14 +59,14 @@ pub enum Action<'a> {
 /// An array that is read block by block, as if it had the result's layout.
 pub enum Operand<'a> {
     One(f32),
-    /// Stored as the result is.
+    /// It has the result's shape and layout.
     Alike(Cow<'a, [f32]>),
     /// The same for every block.
     Repeated(Buffer),
     Stretched(Cow<'a, [f32]>, Walk, Buffer),
 }
 
-/// Whole rows and, if there are enough of them, whole vectors.
+/// The elements in a block. It holds whole rows and, if there are enough of them, whole vectors.
 pub fn block_length(layout: &Layout) -> usize {
     let rows = (BLOCK / layout.row().max(1)).max(1);
     let rows = if rows > LANES { rows - rows % LANES } else { rows };
@@ -91,7 +92,7 @@ impl<'a> Operand<'a> {
         })
     }
 
-    /// For the block that starts at `offset`.
+    /// The operand's elements for the block that starts at `offset`.
     pub fn part(&mut self, offset: usize, length: usize) -> Other<'_> {
         match self {
             Self::One(value) => Other::One(*value),
@@ -139,17 +140,17 @@ impl<'a> Chain<'a> {
         }
     }
 
-    /// All data must have been written.
+    /// Runs the links on the remaining blocks. The kernel must have written all of the data.
     pub fn close(mut self) -> Outcome {
         while self.done < self.buffer.len() {
             self.run_block(self.block.min(self.buffer.len() - self.done));
         }
         let (fused, count) = (self.links.len() - 1, self.buffer.len());
         self.links[fused].copy = Some(self.buffer);
-        let survivor = |link: Link<'_>| {
+        let live_value = |link: Link<'_>| {
             Some((link.value?, Array::from_buffer(self.layout.clone(), link.copy.filter(|copy| copy.len() == count)?)))
         };
-        Outcome::Chained { fused, survivors: self.links.into_iter().filter_map(survivor).collect() }
+        Outcome::Chained { fused, live: self.links.into_iter().filter_map(live_value).collect() }
     }
 
     fn run_block(&mut self, length: usize) {
@@ -186,7 +187,7 @@ impl Sink for Chain<'_> {
         &mut self.buffer
     }
 
-    fn companion(&self) -> Option<&[f32]> {
+    fn fused_operand(&self) -> Option<&[f32]> {
         self.links.iter().find_map(|link| match &link.action {
             Action::Binary { other: Operand::Alike(data), .. } => Some(&**data),
             _ => None,

@@ -11,8 +11,8 @@ use crate::tensor::{DType, Tensor};
 /// The most iterations of all loops together, for one sample.
 pub const MAX_ITERATIONS: usize = 100_000;
 
-/// What a body hands from one iteration to the next, and the slices that it has put out so far.
-struct Progress {
+/// A loop's state: its loop-carried values, and the slices of its scan outputs so far.
+struct LoopState {
     body: GraphId,
     carried: Vec<Item>,
     slices: Vec<Vec<Array>>,
@@ -37,17 +37,17 @@ impl Machine<'_> {
         let given = |slot: usize| inputs.get(slot).and_then(Option::as_ref).map(single).transpose();
         let (trips, condition) = (given(0)?.unwrap_or(i64::MAX), given(1)?);
         let truth = Array::from(Tensor::scalar(1u8)).cast(DType::Bool)?;
-        // The condition travels as the first carried value. Without one at the start, the body's is ignored.
+        // The condition is the first loop-carried value. If the node has no condition input, the body's is ignored.
         let carried = [Item::Array(truth)].into_iter().chain(inputs.into_iter().skip(2).flatten()).collect();
-        let mut progress = self.begin(node, carried)?;
+        let mut state = self.begin(node, carried)?;
         for trip in 0..if condition == Some(0) { 0 } else { trips } {
-            self.iterate(&mut progress, vec![Item::Array(Tensor::scalar(trip).into())], Vec::new())?;
-            if condition.is_some() && single(&progress.carried[0])? == 0 {
+            self.iterate(&mut state, vec![Item::Array(Tensor::scalar(trip).into())], Vec::new())?;
+            if condition.is_some() && single(&state.carried[0])? == 0 {
                 break;
             }
         }
-        progress.carried.remove(0);
-        self.conclude(node, progress)
+        state.carried.remove(0);
+        self.conclude(node, state)
     }
 
     fn run_scan(&mut self, node: &Node, mut carried: Vec<Item>) -> Result<Vec<Item>> {
@@ -62,48 +62,48 @@ impl Machine<'_> {
             let along = axis(setting(node, "scan_input_axes", index), array.rank())?;
             sources.push((array, along, setting(node, "scan_input_directions", index) != 0));
         }
-        let mut progress = self.begin(node, carried)?;
+        let mut state = self.begin(node, carried)?;
         for trip in 0..sources[0].0.shape()[sources[0].1] as i64 {
             let slice = |&(array, along, backwards): &(&Array, usize, bool)| {
                 gather(array, along, &[], &[if backwards { -1 - trip } else { trip }]).map(Item::Array)
             };
-            self.iterate(&mut progress, Vec::new(), sources.iter().map(slice).collect::<Result<_>>()?)?;
+            self.iterate(&mut state, Vec::new(), sources.iter().map(slice).collect::<Result<_>>()?)?;
         }
-        self.conclude(node, progress)
+        self.conclude(node, state)
     }
 
-    fn begin(&self, node: &Node, carried: Vec<Item>) -> Result<Progress> {
+    fn begin(&self, node: &Node, carried: Vec<Item>) -> Result<LoopState> {
         let body = body(node, "body")?;
         let Some(sliced) = self.program.schedules[&body].outputs.len().checked_sub(carried.len()) else {
             bail!("the body returns fewer values than it is given");
         };
-        Ok(Progress { body, carried, slices: vec![Vec::new(); sliced], sliced_elements: 0 })
+        Ok(LoopState { body, carried, slices: vec![Vec::new(); sliced], sliced_elements: 0 })
     }
 
     /// Runs the body on the carried values, with other inputs before and after them.
-    fn iterate(&mut self, progress: &mut Progress, mut inputs: Vec<Item>, after: Vec<Item>) -> Result<()> {
+    fn iterate(&mut self, state: &mut LoopState, mut inputs: Vec<Item>, after: Vec<Item>) -> Result<()> {
         self.iterations += 1;
         if self.iterations > MAX_ITERATIONS {
             bail!("one sample's loops are past the limit of {MAX_ITERATIONS} iterations");
         }
-        let count = progress.carried.len();
-        inputs.extend(progress.carried.drain(..).chain(after));
-        progress.carried = self.run_graph(progress.body, inputs)?;
-        for (slices, slice) in progress.slices.iter_mut().zip(progress.carried.drain(count..)) {
+        let count = state.carried.len();
+        inputs.extend(state.carried.drain(..).chain(after));
+        state.carried = self.run_graph(state.body, inputs)?;
+        for (slices, slice) in state.slices.iter_mut().zip(state.carried.drain(count..)) {
             let mut slice = slice.array()?.arranged(false)?.into_owned();
             slice.settle();
-            progress.sliced_elements += slice.count();
+            state.sliced_elements += slice.count();
             slices.push(slice);
         }
-        if progress.sliced_elements > MAX_ELEMENTS {
+        if state.sliced_elements > MAX_ELEMENTS {
             bail!("the loop's outputs are past the limit of {MAX_ELEMENTS} elements");
         }
         Ok(())
     }
 
-    fn conclude(&self, node: &Node, progress: Progress) -> Result<Vec<Item>> {
-        let mut outputs = progress.carried;
-        for (index, mut slices) in progress.slices.into_iter().enumerate() {
+    fn conclude(&self, node: &Node, state: LoopState) -> Result<Vec<Item>> {
+        let mut outputs = state.carried;
+        for (index, mut slices) in state.slices.into_iter().enumerate() {
             if setting(node, "scan_output_directions", index) != 0 {
                 slices.reverse();
             }

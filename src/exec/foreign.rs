@@ -5,7 +5,7 @@ mod size;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Once, mpsc};
+use std::sync::{Arc, mpsc};
 
 use rten::{Model, ModelOptions, RunOptions, ThreadPool, ValueOrView, ValueView};
 use rten_tensor::{AsView, Layout as _, TensorView};
@@ -46,7 +46,7 @@ impl Foreign {
             bail!("no such operator");
         }
         let file = format::onnx::encode(&isolate(node, opsets), "")?.main.concat();
-        let model = contained(|| {
+        let model = catch_panic(|| {
             ModelOptions::with_all_ops().enable_optimization(false).load(file).map_err(|cause| {
                 match cause.to_string().rsplit_once("operator error: ") {
                     Some((_, reason)) if reason.contains("operator not supported") => Error::new("no such operator"),
@@ -58,11 +58,11 @@ impl Foreign {
         Ok(Self { model, node: node.clone() })
     }
 
-    /// Takes the inputs that are present and the declared type of each output, and returns the outputs that are.
+    /// Takes the node's inputs and the declared type of each output. Omitted inputs and outputs are in neither list.
     pub fn run(self: &Arc<Self>, inputs: Vec<Item>, dtypes: Vec<Option<DType>>) -> Result<Vec<Item>> {
         size::check(&self.node, &inputs)?;
         let foreign = Arc::clone(self);
-        on_companion(move |pool| foreign.run_here(&inputs, &dtypes, pool))
+        in_own_pool(move |pool| foreign.run_here(&inputs, &dtypes, pool))
     }
 
     fn run_here(&self, inputs: &[Item], dtypes: &[Option<DType>], pool: &Arc<ThreadPool>) -> Result<Vec<Item>> {
@@ -82,18 +82,18 @@ impl Foreign {
             "IsInf" | "IsNaN" => DType::Bool,
             _ => first.filter(|dtype| !dtype.is_float() && !counts).unwrap_or(DType::I64),
         };
-        outputs.into_iter().zip(dtypes).map(|(value, dtype)| adopt(value, dtype.unwrap_or(integer))).collect()
+        outputs.into_iter().zip(dtypes).map(|(value, dtype)| from_rten(value, dtype.unwrap_or(integer))).collect()
     }
 
     fn run_model(&self, inputs: &[Item], pool: &Arc<ThreadPool>) -> Result<Vec<rten::Value>> {
-        let fed = self.model.input_ids().iter().copied().zip(inputs.iter().map(lend)).collect();
+        let fed = self.model.input_ids().iter().copied().zip(inputs.iter().map(to_rten)).collect();
         let options = RunOptions::default().with_thread_pool(Some(Arc::clone(pool)));
         // The message opens with the node's name, which is empty here.
         let reason = |cause: rten::RunError| Error::new(cause.to_string().trim_start_matches("operator \"\" failed: "));
         self.model.run(fed, self.model.output_ids(), Some(options)).map_err(reason)
     }
 
-    /// rten's integers wrap at 32 bits. The same work in floats shows whether they did.
+    /// rten's integers wrap at 32 bits without notice. Running the node again on floats shows whether they did.
     fn refuse_overflow(&self, inputs: &[Item], pool: &Arc<ThreadPool>) -> Result<()> {
         let data_inputs = match self.node.op.as_str() {
             "ReduceSum" | "ReduceProd" | "ReduceL1" | "ReduceSumSquare" | "CumSum" => 1,
@@ -108,7 +108,7 @@ impl Foreign {
             *item = Item::Array(item.array()?.cast(DType::F32)?);
         }
         for output in self.run_model(&floats, pool)? {
-            if adopt(output, DType::I32)?.array()?.floats()?.iter().any(|value| value.abs() > 2e9) {
+            if from_rten(output, DType::I32)?.array()?.floats()?.iter().any(|value| value.abs() > 2e9) {
                 bail!("this operator cannot give integers beyond 32 bits");
             }
         }
@@ -135,7 +135,7 @@ fn narrow(item: &Item) -> Result<Item> {
     Ok(Item::Array(narrowed))
 }
 
-fn lend(item: &Item) -> ValueOrView<'_> {
+fn to_rten(item: &Item) -> ValueOrView<'_> {
     fn view<T: Element>(array: &Array) -> TensorView<'_, T> {
         let data = if array.count() == 0 { &[] } else { bytemuck::cast_slice(array.bytes()) };
         TensorView::from_data(array.shape(), data)
@@ -152,7 +152,7 @@ fn lend(item: &Item) -> ValueOrView<'_> {
 }
 
 /// `integer` is the type that an int32 result stands for.
-fn adopt(value: rten::Value, integer: DType) -> Result<Item> {
+fn from_rten(value: rten::Value, integer: DType) -> Result<Item> {
     fn array<T: Element>(tensor: rten_tensor::Tensor<T>) -> Array {
         Tensor::from_vec(tensor.shape().to_vec(), tensor.into_data()).into()
     }
@@ -176,7 +176,7 @@ type Job = Box<dyn FnOnce(&Arc<ThreadPool>) + Send>;
 ///
 /// rten runs only inside a pool of its own. A rayon worker that entered that directly would take up
 /// other samples while it waits, without bound, so it waits on a channel instead.
-fn on_companion<T: Send + 'static>(job: impl FnOnce(&Arc<ThreadPool>) -> Result<T> + Send + 'static) -> Result<T> {
+fn in_own_pool<T: Send + 'static>(job: impl FnOnce(&Arc<ThreadPool>) -> Result<T> + Send + 'static) -> Result<T> {
     thread_local! {
         static JOBS: std::io::Result<mpsc::Sender<Job>> = {
             let (sender, jobs) = mpsc::channel::<Job>();
@@ -188,28 +188,44 @@ fn on_companion<T: Send + 'static>(job: impl FnOnce(&Arc<ThreadPool>) -> Result<
         };
     }
     let (sender, result) = mpsc::channel();
-    let job: Job = Box::new(move |pool| drop(sender.send(contained(|| job(pool)))));
+    let job: Job = Box::new(move |pool| drop(sender.send(catch_panic(|| job(pool)))));
     JOBS.with(|jobs| jobs.as_ref().map_err(Error::new)?.send(job).map_err(Error::new))?;
     result.recv().map_err(Error::new)?
 }
 
-/// Turns a panic, which is how rten meets some wrong shapes, into an error, and keeps it off the terminal.
-fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    thread_local!(static IS_CONTAINED: Cell<bool> = const { Cell::new(false) });
-    static HOOKED: Once = Once::new();
-    HOOKED.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !IS_CONTAINED.get() {
-                report(info);
-            }
-        }));
-    });
-    IS_CONTAINED.set(true);
+thread_local!(static IS_CATCHING: Cell<bool> = const { Cell::new(false) });
+
+/// Keeps the panics that become errors off the terminal. The panic hook belongs to the whole process, so only a
+/// program's `main` may call this.
+pub fn hide_caught_panics() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if !IS_CATCHING.get() {
+            report(info);
+        }
+    }));
+}
+
+/// Turns a panic into an error, because rten panics on some inputs of the wrong shape.
+fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    IS_CATCHING.set(true);
     let result = panic::catch_unwind(AssertUnwindSafe(work));
-    IS_CONTAINED.set(false);
+    IS_CATCHING.set(false);
     result.unwrap_or_else(|payload| {
         let message = payload.downcast_ref::<String>().map(String::as_str).or_else(|| payload.downcast_ref().copied());
         bail!("the inputs do not fit the operator: {}", message.unwrap_or("no reason is given"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error_and_the_pool_lives_on() {
+        let error = in_own_pool::<()>(|_| panic!("index {} is out of bounds", 7)).unwrap_err();
+        assert_eq!(error.to_string(), "the inputs do not fit the operator: index 7 is out of bounds");
+        assert_eq!(in_own_pool(|_| Ok(IS_CATCHING.get())).ok(), Some(true));
+        assert!(!IS_CATCHING.get());
+    }
 }

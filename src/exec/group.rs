@@ -1,4 +1,4 @@
-//! Runs a few samples in step, so that layers with many weights and few pixels take them all at once.
+//! Runs a few samples in lockstep, so that a layer with many weights and a small input can batch them.
 
 use super::array::Item;
 use super::call::Scope;
@@ -9,10 +9,10 @@ use super::{Observer, Program};
 use crate::error::Result;
 use crate::ir::GraphId;
 
-/// More samples gain little, and share out badly among threads.
+/// The samples in a group. Larger groups are hardly faster, and divide the work unevenly among threads.
 pub const SIZE: usize = 4;
-/// A sample whose live values take more memory than this does not wait for the others.
-const WAITING_BYTES: usize = 16 << 20;
+/// A sample whose live values take more memory than this is not paused for batching, to bound a group's memory.
+const MAX_PAUSED_BYTES: usize = 16 << 20;
 
 /// The graph's outputs for each sample's inputs. There is at least one sample, and an observer for each.
 pub fn run(
@@ -28,22 +28,22 @@ pub fn run(
 
     let mut steps = &program.schedules[&graph].steps[..];
     while !steps.is_empty() {
-        // The first sample finds the next layer to meet at, and the others catch up.
+        // The first sample runs up to the next layer worth batching, and then the others run the same steps.
         let passed;
-        (passed, steps) = steps.split_at(machines[0].run_until(steps, is_worth_meeting)?);
+        (passed, steps) = steps.split_at(machines[0].run_until(steps, is_worth_batching)?);
         machines[1..].iter_mut().try_for_each(|machine| machine.run_steps(passed))?;
         if let [Step { op: Op::Layer(layer), node, .. }, following @ ..] = steps {
             let scopes: Vec<_> = machines.iter().map(Machine::scope).collect();
-            // Samples that do not go together, or are at fault, take the layer one by one.
-            let results = layer.run_together(&scopes, node, following).unwrap_or_default();
+            // If the samples cannot be batched, each runs the layer alone, which also reports any error.
+            let results = layer.run_batched(&scopes, node, following).unwrap_or_default();
             machines.iter_mut().zip(results).for_each(|(machine, result)| machine.next_result = Some(result));
         }
     }
     machines.iter().map(|machine| machine.outputs(graph)).collect()
 }
 
-fn is_worth_meeting(scope: Scope<'_>, step: &Step) -> bool {
+fn is_worth_batching(scope: Scope<'_>, step: &Step) -> bool {
     let Op::Layer(layer) = &step.op else { return false };
     let live = scope.values.values().filter_map(|item| item.array().ok()).map(|array| array.bytes().len());
-    layer.gains_from_company(scope, &step.node) && live.sum::<usize>() <= WAITING_BYTES
+    layer.gains_from_batching(scope, &step.node) && live.sum::<usize>() <= MAX_PAUSED_BYTES
 }

@@ -81,8 +81,8 @@ pub trait Sink {
     fn data(&mut self) -> &mut [f32];
     /// Says that the first `count` elements are final. The kernel does not touch them again.
     fn finished(&mut self, count: usize);
-    /// Data of the result's size that will be read along with each finished part.
-    fn companion(&self) -> Option<&[f32]> {
+    /// An operand of the result's size that a fused step will read, so that the kernel can prefetch it.
+    fn fused_operand(&self) -> Option<&[f32]> {
         None
     }
 }
@@ -97,11 +97,11 @@ fn store<S: Simd>(vector: f32x16<S>, data: &mut [f32], at: usize) {
     vector.store_slice(&mut data[at..at + LANES]);
 }
 
-/// Fewer floats than a vector holds, and then `filler`.
+/// Loads fewer floats than a vector holds, and sets the other lanes to `filler`.
 #[inline(always)]
 fn load_part<S: Simd>(simd: S, part: &[f32], filler: f32) -> f32x16<S> {
     let mut lanes = [filler; LANES];
-    // Most parts are empty, and this spares them a call.
+    // Most parts are empty, and the check saves a call to `memcpy`.
     if !part.is_empty() {
         lanes[..part.len()].copy_from_slice(part);
     }
@@ -119,7 +119,7 @@ fn store_part(lanes: &[f32; LANES], part: &mut [f32]) {
 /// Sixteen floats must be readable at `from`.
 #[inline(always)]
 unsafe fn read<S: Simd>(simd: S, from: *const f32) -> f32x16<S> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees it, as the `Safety` section asks.
     f32x16::load_array_ref(simd, unsafe { &*from.cast() })
 }
 
@@ -127,7 +127,7 @@ unsafe fn read<S: Simd>(simd: S, from: *const f32) -> f32x16<S> {
 /// Sixteen floats must be writable at `to`.
 #[inline(always)]
 unsafe fn write<S: Simd>(vector: f32x16<S>, to: *mut f32) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees it, as the `Safety` section asks.
     vector.store_array(unsafe { &mut *to.cast() });
 }
 
@@ -146,7 +146,7 @@ fn evenly(count: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops::
     (0..pieces).map(move |piece| piece * size + piece.min(longer)..(piece + 1) * size + (piece + 1).min(longer))
 }
 
-/// Starts to load a line into the second cache, where the instruction for it is stable.
+/// Prefetches a line into the L2 cache. Stable Rust has the instruction only for x86-64.
 #[inline(always)]
 fn prefetch(_address: usize) {
     #[cfg(target_arch = "x86_64")]

@@ -12,7 +12,7 @@ use crate::error::{Result, bail};
 use crate::ir::{GraphId, ValueId};
 use crate::tensor::DType;
 
-/// The values that are alive, of a graph and of those around it.
+/// The live values of the running graph and of the graphs around it.
 pub type Values = BTreeMap<ValueId, Item>;
 
 /// One run of a program.
@@ -20,9 +20,9 @@ pub struct Machine<'a> {
     pub program: &'a Program,
     values: &'a mut Values,
     observer: &'a mut dyn Observer,
-    /// Of all loops so far.
+    /// The iterations of all loops so far, which are limited.
     pub iterations: usize,
-    /// The next step's result, where it was computed along with other samples'.
+    /// The next step's result, if it has already been computed in a batch with other samples.
     pub next_result: Option<Array>,
 }
 
@@ -63,12 +63,12 @@ impl<'a> Machine<'a> {
         self.run_until(steps, |_, _| false).map(drop)
     }
 
-    /// Runs the first step, and then the others until one is a stop. Returns how many ran.
+    /// Runs the first step, and goes on until `is_stop` holds for the next one. Returns how many steps ran.
     pub fn run_until(&mut self, all: &[Step], is_stop: fn(Scope<'_>, &Step) -> bool) -> Result<usize> {
         let mut steps = all;
         while let [step, following @ ..] = steps {
-            let blame = |error: crate::Error| error.within(format!("node `{}` ({})", step.label, step.node.op));
-            let fused = self.run_step(step, following).map_err(blame)?;
+            let name_node = |error: crate::Error| error.within(format!("node `{}` ({})", step.label, step.node.op));
+            let fused = self.run_step(step, following).map_err(name_node)?;
             for value in steps[..=fused].iter().flat_map(|step| &step.frees) {
                 self.values.remove(value);
             }
@@ -80,11 +80,11 @@ impl<'a> Machine<'a> {
         Ok(all.len() - steps.len())
     }
 
-    /// Returns how many of the following steps were done along with this one.
+    /// Returns how many of the following steps were fused with this one, and so have run too.
     fn run_step(&mut self, step: &Step, following: &[Step]) -> Result<usize> {
         let (slots, items): (Vec<_>, _) = match self.compute(step, following)? {
-            Outcome::Chained { fused, survivors } => {
-                self.values.extend(survivors.into_iter().map(|(value, array)| (value, Item::Array(array))));
+            Outcome::Chained { fused, live } => {
+                self.values.extend(live.into_iter().map(|(value, array)| (value, Item::Array(array))));
                 return Ok(fused);
             }
             Outcome::Items(items) => {
@@ -110,14 +110,14 @@ impl<'a> Machine<'a> {
             let passed_on = self.scope().inputs(&step.node)?.into_iter().flatten().collect();
             return Ok(if step.node.is("Identity") { Outcome::Items(passed_on) } else { Outcome::Declined });
         }
-        let spent = ops::overwritable(self.scope(), step).and_then(|(slot, value)| Some((slot, self.take(value)?)));
+        let reused = ops::overwritable(self.scope(), step).and_then(|(slot, value)| Some((slot, self.take(value)?)));
         let scope = Scope { program: self.program, values: self.values };
         let mut call = Call { scope, node: &step.node, step, following, observer: self.observer };
         if let Some(result) = self.next_result.take() {
             return ops::start_chain(&mut call, result, Action::Nothing);
         }
         match &step.op {
-            Op::Unary(_) | Op::Binary(_) => ops::elementwise(&mut call, spent),
+            Op::Unary(_) | Op::Binary(_) => ops::elementwise(&mut call, reused),
             Op::Layer(layer) => layer.run(&mut call),
             Op::Native(run) => run(&mut call),
             Op::Foreign | Op::Control => Ok(Outcome::Declined),

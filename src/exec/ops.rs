@@ -29,7 +29,7 @@ pub enum Op {
     Layer(Box<Layer>),
     Native(fn(&mut Call<'_>) -> Result<Outcome>),
     Control,
-    /// By rten.
+    /// rten runs it.
     Foreign,
 }
 

@@ -1,4 +1,4 @@
-//! Turns graphs into steps: in an order that lets elementwise work fuse, each knowing what it may free.
+//! Turns a graph's nodes into steps, orders them so that elementwise steps can fuse, and finds each value's last use.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
@@ -12,7 +12,7 @@ use super::ops::Op;
 use crate::error::{Error, Result};
 use crate::ir::{GraphId, Network, Node, ValueId};
 
-/// Constants up to this many elements are aligned once. Larger ones are read where they lie.
+/// Constants up to this many elements are copied to aligned storage. Larger ones stay in the mapped file.
 const SMALL_CONSTANT: usize = 1 << 14;
 
 /// How one graph runs.
@@ -20,7 +20,7 @@ pub struct Schedule {
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,
     pub steps: Vec<Step>,
-    /// Its inputs, and what its steps write.
+    /// The values that the graph defines: its inputs, and what its steps write.
     pub own: BTreeSet<ValueId>,
 }
 
@@ -50,7 +50,7 @@ pub fn compile(network: &Network) -> Result<Program> {
         dtypes: network.values.iter().map(|value| value.dtype).collect(),
         opsets: network.opsets.clone(),
         places: HashMap::new(),
-        packers: HashMap::new(),
+        weight_users: HashMap::new(),
     };
     // Bodies come first, because the node that runs one reads whatever the body takes from outside.
     let mut captures = HashMap::new();
@@ -63,7 +63,7 @@ pub fn compile(network: &Network) -> Result<Program> {
             if let Op::Layer(layer) = &step.op
                 && let Some(weights) = step.node.input(layer.weight_slot())
             {
-                program.packers.entry(weights).or_default().push(step.node.id);
+                program.weight_users.entry(weights).or_default().push(step.node.id);
             }
         }
         program.schedules.insert(graph, schedule);

@@ -1,4 +1,4 @@
-//! The sizes that rten's growing operators would allocate, since it has no limit of its own.
+//! Checks the result's size for operators that can make a tensor much larger, since rten has no limit of its own.
 
 use std::collections::HashMap;
 

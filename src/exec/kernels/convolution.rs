@@ -44,7 +44,7 @@ pub fn convolve(geometry: &Geometry, input: &[f32], groups: &[Packed], bias: &[f
             starts.extend(taken.map(|x| line + x * wide.stride * channels));
         }
         let count = block.len() * bias.len();
-        let operand = sink.companion().map(|data| Ahead::of(data, block.start * bias.len(), count));
+        let operand = sink.fused_operand().map(|data| Ahead::of(data, block.start * bias.len(), count));
         let mut next = [Ahead::of(sink.data(), block.end * bias.len(), count), operand.unwrap_or_default()];
         for (group, matrix) in groups.iter().enumerate() {
             let left = Rows { data: &input[group * inputs..], starts: &starts, runs: &runs };
@@ -76,9 +76,9 @@ fn pad(geometry: &Geometry, input: &[f32]) -> Buffer {
     padded
 }
 
-/// A transposed convolution. `geometry` is that of the convolution that it undoes, so its `output` sizes are
-/// those of `input`. `groups` has a matrix per group, with a column per kernel position and output channel.
-pub fn spread(geometry: &Geometry, input: &[f32], groups: &[Packed], bias: &[f32], sink: &mut dyn Sink) {
+/// A transposed convolution. `geometry` describes the plain convolution from its result to `input`, so the `output`
+/// sizes are those of `input`. `groups` has a matrix per group, with a column per kernel position and output channel.
+pub fn convolve_transposed(geometry: &Geometry, input: &[f32], groups: &[Packed], bias: &[f32], sink: &mut dyn Sink) {
     let Geometry { batch, channels, axes: [deep, high, wide] } = *geometry;
     let out = sink.data();
     Walk::new(0, &[out.len() / bias.len(), bias.len()], &[0, 1]).copy(bias, 0, out);

@@ -90,7 +90,7 @@ fn copy_line<T: Copy>(source: &[T], start: isize, stride: isize, out: &mut [T]) 
 
 /// Row `r` of `out`, `width` long, takes `source[r]`, `source[r + step]` and so on.
 fn transpose<T: Copy>(source: &[T], step: usize, width: usize, out: &mut [T]) {
-    /// Few enough lines on both sides to stay in one set of the first cache.
+    /// The side of a tile. Its lines fit in the L1 cache even if they all map to one set.
     const SIDE: usize = 8;
     let height = out.len() / width;
     if width < SIDE {

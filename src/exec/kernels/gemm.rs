@@ -1,4 +1,4 @@
-//! The matrix product. The right side is packed; the left is read where it lies, so convolutions need no copy of it.
+//! The matrix product. The right side is packed; the left is read in place, so convolutions need no im2col.
 //!
 //! Each result is its bias plus its terms in rising order, whatever the shape of the tiles.
 
@@ -90,13 +90,13 @@ impl Packed {
         self.width
     }
 
-    /// Cuts rows into blocks: small, so that results are still in cache, but enough to pay for reading the weights.
+    /// Cuts rows into blocks: small enough for the results to stay in cache, large enough to amortize reading weights.
     pub fn blocks(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         evenly(rows, (self.data.len() / 1024).max(4096 / self.width).clamp(48, 256).next_multiple_of(TILE_ROWS))
     }
 
     /// Writes `left` times this matrix to rows of `out` that are `stride` apart.
-    /// Meanwhile it fetches what the caller needs `next`.
+    /// Meanwhile it prefetches `next`, the memory that the caller needs afterwards.
     pub fn multiply(&self, left: Rows<'_>, mut start: Start<'_>, out: &mut [f32], stride: usize, next: Streams) {
         let padded = self.width.next_multiple_of(LANES);
         let mut pending = left.runs.iter().cloned();
@@ -132,9 +132,9 @@ pub struct Product<'a> {
     pub panels: &'a [f32],
     pub width: usize,
     pub start: Start<'a>,
-    /// Weights to fetch, little by little in the innermost loop.
+    /// Weights to prefetch, little by little in the innermost loop.
     pub ahead: Ahead,
-    /// Activations to fetch between tiles.
+    /// Activations to prefetch between tiles.
     pub next: Streams,
 }
 

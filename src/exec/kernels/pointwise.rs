@@ -36,11 +36,11 @@ pub enum Unary {
     Reciprocal,
     Square,
     Cube,
-    /// To the nearest code and back.
+    /// Fake quantization: to the nearest code and back.
     Round(Params),
     /// To half precision and back.
     Half,
-    /// Too rare for a vector form.
+    /// A function that is too rare to deserve a vector kernel, and its parameter.
     Scalar(fn(f32, f32) -> f32, f32),
 }
 
@@ -196,7 +196,7 @@ macro_rules! polynomial {
     ($x:expr; $highest:expr $(, $lower:expr)*) => { f32x16::splat($x.simd, $highest)$(.mul_add($x, $lower))* };
 }
 
-/// Within a few units in the last place. Results too small for a normal float are zero, since others are slow.
+/// Within a few units in the last place. Results too small for a normal float are zero, since subnormals are slow.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // Adding this leaves a whole number, plus the exponent's bias less one, in the lowest bits.
@@ -207,8 +207,8 @@ pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     let twos = shifted - SHIFT;
     // The logarithm of two, in two parts, of which the first multiplies exactly.
     let rest = twos.mul_add(2.121_944_4e-4, twos.mul_add(-355.0 / 512.0, bounded));
-    // Twice Taylor's series makes up for the halved power, which lets the largest results be reached.
-    // Its even and odd terms are summed apart, since one long chain of steps would leave the core waiting.
+    // The power of two is halved so that it cannot overflow, and Taylor's series is doubled to make up for it.
+    // Its even and odd terms are summed apart, since two short dependency chains run faster than a long one.
     let square = rest * rest;
     let (even, odd) = (
         polynomial!(square; 1.0 / 360.0, 1.0 / 12.0, 1.0, 2.0),

@@ -23,13 +23,13 @@ macro_rules! fold {
     }};
 }
 
-/// The elements that are summed in single precision before a wider total takes over.
-const STINT: usize = 4096;
+/// How many elements are summed in single precision before their sum is added to a double-precision total.
+const PARTIAL_SUM: usize = 4096;
 
 #[inline(always)]
 fn sum<S: Simd>(simd: S, row: &[f32]) -> f32 {
     let mut total = 0.0;
-    for part in row.chunks(STINT) {
+    for part in row.chunks(PARTIAL_SUM) {
         total += f64::from(fold!(simd, part, 0.0, 0.0, (sum, x) => sum + x).reduce_sum());
     }
     total as f32
@@ -106,7 +106,7 @@ fn standardize_with<S: Simd>(simd: S, data: &mut [f32], length: usize, epsilon: 
     for row in data.chunks_mut(length) {
         let mean = sum(simd, row) / length as f32;
         let mut squares = 0.0;
-        for part in row.chunks(STINT) {
+        for part in row.chunks(PARTIAL_SUM) {
             squares +=
                 f64::from(fold!(simd, part, mean, 0.0, (sum, x) => (x - mean).mul_add(x - mean, sum)).reduce_sum());
         }

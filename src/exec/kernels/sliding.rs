@@ -8,7 +8,7 @@ use super::geometry::{Axis, Geometry};
 use super::{LANES, Sink, covering, has_wide_registers, read, with_simd, write};
 use crate::exec::buffer::Buffer;
 
-/// What a window makes of the elements under it.
+/// How a window reduces the elements under it.
 #[derive(Clone, Copy)]
 pub enum Fold<'a> {
     /// `weights` is `[kernel position][channel]`.
@@ -36,7 +36,7 @@ impl Fold<'_> {
 }
 
 /// Neighbouring output pixels whose windows lie on the input in the same way.
-struct Stretch<'a> {
+struct PixelRun<'a> {
     input: &'a [f32],
     /// For the first pixel, where each tap's channels start in the input and in the weights.
     taps: &'a [(usize, usize)],
@@ -77,12 +77,12 @@ pub fn slide(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn 
                 taps.extend(taps_x.clone().map(place));
             }
             let (step, divisor) = (wide.stride * channels, (counted_lines * counted_x) as f32);
-            let stretch = Stretch { input, taps: &taps, pixels, channels, step, weights, first, divisor };
+            let run = PixelRun { input, taps: &taps, pixels, channels, step, weights, first, divisor };
             let out = &mut sink.data()[done..][..pixels * channels];
             with_simd!(simd => match fold {
-                Fold::Weighted { .. } => run_stretch::<_, WEIGHTED>(simd, &stretch, out),
-                Fold::Max => run_stretch::<_, MAX>(simd, &stretch, out),
-                Fold::Mean { .. } => run_stretch::<_, MEAN>(simd, &stretch, out),
+                Fold::Weighted { .. } => slide_run::<_, WEIGHTED>(simd, &run, out),
+                Fold::Max => slide_run::<_, MAX>(simd, &run, out),
+                Fold::Mean { .. } => slide_run::<_, MEAN>(simd, &run, out),
             });
             (x, done) = (x + pixels, done + pixels * channels);
         }
@@ -90,7 +90,7 @@ pub fn slide(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn 
     }
 }
 
-/// Widens fewer channels than a vector holds to a whole one, and narrows the result.
+/// For fewer channels than a vector holds: pads them to a whole vector, and drops the padding from the result.
 fn slide_narrow(geometry: &Geometry, input: &[f32], fold: Fold<'_>, sink: &mut dyn Sink) {
     let channels = geometry.channels;
     let widen = |narrow: &[f32]| {
@@ -122,8 +122,8 @@ impl Sink for Buffer {
 }
 
 #[simd]
-fn run_stretch<S: Simd, const FOLD: u8>(simd: S, stretch: &Stretch<'_>, out: &mut [f32]) {
-    let Stretch { input, taps, pixels, channels, step, weights, first, .. } = *stretch;
+fn slide_run<S: Simd, const FOLD: u8>(simd: S, run: &PixelRun<'_>, out: &mut [f32]) {
+    let PixelRun { input, taps, pixels, channels, step, weights, first, .. } = *run;
     assert!(out.len() == pixels * channels && first.len() == channels);
     for &(source, tap) in taps {
         assert!(source + (pixels - 1) * step + channels <= input.len());
@@ -132,27 +132,27 @@ fn run_stretch<S: Simd, const FOLD: u8>(simd: S, stretch: &Stretch<'_>, out: &mu
     // SAFETY: the assertions above cover every pixel and channel, and the tiles stay within those.
     unsafe {
         if pixels >= 4 && has_wide_registers(simd) && channels.is_multiple_of(2 * LANES) {
-            run_tiles::<S, FOLD, 4, 2>(simd, stretch, out);
+            run_tiles::<S, FOLD, 4, 2>(simd, run, out);
         } else if pixels >= 4 {
-            run_tiles::<S, FOLD, 4, 1>(simd, stretch, out);
+            run_tiles::<S, FOLD, 4, 1>(simd, run, out);
         } else if channels >= 4 * LANES {
-            run_tiles::<S, FOLD, 1, 4>(simd, stretch, out);
+            run_tiles::<S, FOLD, 1, 4>(simd, run, out);
         } else {
-            run_tiles::<S, FOLD, 1, 1>(simd, stretch, out);
+            run_tiles::<S, FOLD, 1, 1>(simd, run, out);
         }
     }
 }
 
 /// # Safety
-/// Every pixel and channel of the stretch must lie in its input, its weights, its first values and `out`.
+/// Every pixel and channel of the run must lie in its input, its weights, its first values and `out`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn run_tiles<S: Simd, const FOLD: u8, const PIXELS: usize, const VECTORS: usize>(
     simd: S,
-    stretch: &Stretch<'_>,
+    run: &PixelRun<'_>,
     out: &mut [f32],
 ) {
-    let Stretch { input, taps, pixels, channels, step, weights, first, divisor } = *stretch;
+    let PixelRun { input, taps, pixels, channels, step, weights, first, divisor } = *run;
     for x in covering(pixels, PIXELS) {
         for channel in covering(channels, VECTORS * LANES) {
             // SAFETY: the caller's promise.

@@ -24,7 +24,7 @@ const KEPT_PAIRS: usize = 128 * 128;
 pub struct Filters {
     inputs: usize,
     outputs: usize,
-    /// A block is `[point][panel][input][lane]` if so, and `[panel][input][tap][lane]` if not.
+    /// A block is `[point][panel][input][lane]` if transformed, and `[panel][input][tap][lane]` if not.
     transformed: bool,
     data: Buffer,
 }

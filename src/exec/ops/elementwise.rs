@@ -13,7 +13,7 @@ use crate::ir::ValueId;
 use crate::scheme::{Params, Rounding, Scheme};
 use crate::tensor::{DType, Tensor};
 
-/// The operand whose storage an elementwise step may reuse: one that dies there and has the result's shape.
+/// The operand whose storage an elementwise step may reuse: one that no later step reads and that has the result's shape.
 pub fn overwritable(scope: Scope<'_>, step: &Step) -> Option<(usize, ValueId)> {
     let array = |slot| scope.array(step.node.input(slot)?).ok().filter(|array| array.dtype == DType::F32);
     let dying = |slot| step.node.input(slot).filter(|value| step.frees.contains(value)).map(|value| (slot, value));
@@ -28,13 +28,13 @@ pub fn overwritable(scope: Scope<'_>, step: &Step) -> Option<(usize, ValueId)> {
     }
 }
 
-/// `spent` is the [`overwritable`] operand, which has been taken out of the scope.
-pub fn elementwise(call: &mut Call<'_>, spent: Option<(usize, Array)>) -> Result<Outcome> {
-    if spent.is_none() && !call.input(0)?.dtype.is_float() {
+/// `reused` is the [`overwritable`] operand, which has been taken out of the scope.
+pub fn elementwise(call: &mut Call<'_>, reused: Option<(usize, Array)>) -> Result<Outcome> {
+    if reused.is_none() && !call.input(0)?.dtype.is_float() {
         return integers::arithmetic(call);
     }
-    let (slot, first) = match spent {
-        Some(spent) => spent,
+    let (slot, first) = match reused {
+        Some(reused) => reused,
         None => leading_operand(call)?,
     };
     let action = match call.step.op {

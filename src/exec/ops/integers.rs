@@ -23,7 +23,7 @@ fn like(model: &Array, values: Vec<i64>) -> Result<Outcome> {
     Ok(Array::from(Tensor::from_vec(model.shape(), values)).cast(model.dtype)?.into())
 }
 
-/// The values, unless they are beyond what signed arithmetic can take.
+/// The values as `i64`. Fails for unsigned ones that are too large for it.
 fn signed(array: &Array) -> Result<Vec<i64>> {
     let values = array.integers()?;
     if array.dtype == DType::U64 && values.iter().any(|&value| value < 0) {

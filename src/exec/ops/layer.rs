@@ -21,10 +21,10 @@ use crate::exec::schedule::Step;
 use crate::ir::{Linear, Network, Node, Padding, TFLITE_DOMAIN, Value, Window};
 use crate::tensor::{ChannelAxis, DType, Tensor};
 
-/// A linear node.
+/// A convolution or dense layer, with its weights.
 pub struct Layer {
     linear: Linear,
-    /// Given up once packed, so that weights which nothing else holds are in memory once.
+    /// The weights as the network stores them. They are dropped once packed, so that they are not in memory twice.
     stored: Mutex<Option<Tensor>>,
     packed: OnceLock<Weights>,
 }
@@ -54,7 +54,7 @@ impl Layer {
         self.compute(self.packed(&[]), geometry, input, &vec![0.0; self.linear.outputs()], result);
     }
 
-    /// The input slot whose constant the layer keeps for itself.
+    /// The input slot of the weights. The layer holds them, so the program's constants need not.
     pub fn weight_slot(&self) -> usize {
         self.linear.weight_slot
     }
@@ -71,20 +71,20 @@ impl Layer {
     }
 
     /// Whether the weights are too many to stay in cache from one sample to the next.
-    pub fn is_heavy(&self) -> bool {
+    pub fn has_large_weights(&self) -> bool {
         self.linear.rows() * self.linear.columns() >= 1 << 18
     }
 
-    /// Whether this input is too small to pay for reading, or transforming, the weights.
-    pub fn gains_from_company(&self, scope: Scope<'_>, node: &Node) -> bool {
+    /// Whether the input is so small that reading or transforming the weights takes much of the layer's time.
+    pub fn gains_from_batching(&self, scope: Scope<'_>, node: &Node) -> bool {
         let few = if suits_winograd(&self.linear) { 400 } else { 32 };
         let input = node.input(self.linear.input_slot).and_then(|input| scope.array(input).ok());
-        self.is_heavy()
+        self.has_large_weights()
             && input.is_some_and(|input| input.count() <= few * self.linear.group_inputs() * self.linear.groups())
     }
 
-    /// The result for each of several samples, from one pass over the weights. Empty if they do not go together.
-    pub fn run_together(&self, scopes: &[Scope<'_>], node: &Node, following: &[Step]) -> Result<Vec<Array>> {
+    /// The result for each of several samples, from one pass over the weights. Empty if their spatial sizes differ.
+    pub fn run_batched(&self, scopes: &[Scope<'_>], node: &Node, following: &[Step]) -> Result<Vec<Array>> {
         let located: Vec<_> = scopes.iter().map(|&scope| self.locate(scope, node)).collect::<Result<_>>()?;
         let mut joint = located[0].1;
         if self.linear.window.is_none() {
@@ -131,7 +131,7 @@ impl Layer {
     fn compute(&self, weights: &Weights, geometry: &Geometry, input: &[f32], bias: &[f32], sink: &mut dyn Sink) {
         match weights {
             Weights::Matrices(groups) if self.linear.is_transposed() => {
-                convolution::spread(geometry, input, groups, bias, sink)
+                convolution::convolve_transposed(geometry, input, groups, bias, sink)
             }
             Weights::Matrices(groups) => convolution::convolve(geometry, input, groups, bias, sink),
             Weights::Winograd(filters) => filters.convolve(geometry, input, bias, sink),
@@ -195,7 +195,7 @@ impl Layer {
         Ok((Geometry::new(batch, channels, &axes), Layout::new(shape, channels_second)))
     }
 
-    /// While another thread packs this layer, this one packs the layers that follow.
+    /// The packed weights. If another thread is packing them, this one packs later layers while it waits.
     fn packed(&self, following: &[Step]) -> &Weights {
         if self.packed.get().is_none() && !self.pack_unless_taken() {
             for step in following.iter().take(256).take_while(|_| self.packed.get().is_none()) {
@@ -247,7 +247,7 @@ pub fn window_axis(window: &Window, index: usize, size: usize) -> Axis {
     Axis { input: size, output, kernel, stride, dilation, before }
 }
 
-/// One axis of the convolution that a transposed one undoes.
+/// One axis of a transposed convolution, described as the plain convolution from its output to its input.
 fn transposed_axis(node: &Node, window: &Window, index: usize, size: usize) -> Axis {
     let axis = Axis { output: size.max(1), ..window_axis(window, index, size) };
     // `output_shape` may list the batch and channels too.
@@ -274,7 +274,7 @@ fn suits_winograd(linear: &Linear) -> bool {
 }
 
 fn pack(linear: &Linear, stored: &[[u8; 4]]) -> Weights {
-    // The kernels multiply from the left, so the matrix's columns are their rows.
+    // The kernels compute `input * weights`, so they need the transpose of the layer's matrix.
     let strides = Layout::standard(&linear.shape[..]).strides();
     let mut rows = vec![0];
     for &axis in &linear.axes[1..] {

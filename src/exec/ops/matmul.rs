@@ -67,7 +67,7 @@ pub fn matmul(call: &mut Call<'_>) -> Result<Outcome> {
     })
 }
 
-/// Which of an operand's matrices serves each one of the batch.
+/// For each product of the batch, the index of the operand's matrix that is broadcast to it.
 fn matrix_numbers(own: &[usize], batch: &Layout) -> Result<Vec<i64>> {
     let numbers = (0..Layout::standard(own).checked_count()? as i64).collect();
     Array::from(Tensor::from_vec(own, numbers)).stretched(batch.clone())?.integers()

@@ -112,7 +112,8 @@ pub fn batch_norm(call: &mut Call<'_>) -> Result<Outcome> {
     transform(call, input, |_| {}, 1, &steps)
 }
 
-/// Applies `prepare` to runs of `run` elements of a copy of the input, and then each step whose operand is there.
+/// Copies the input, lets `prepare` change it in whole runs of `run` elements, and then applies each of `steps`
+/// that has an operand, such as a scale and a bias.
 fn transform(
     call: &mut Call<'_>,
     input: &Array,

@@ -13,7 +13,7 @@ use crate::exec::kernels::pointwise::{Binary, Other, Unary};
 use crate::ir::{Network, Node};
 use crate::tensor::Tensor;
 
-/// Whether [`recur`] has the node's form. It has no peepholes, clipping or unusual activations.
+/// Whether [`recur`] can run the node: it must have no peepholes, clipping or unusual activations.
 pub fn is_usual(network: &Network, node: &Node) -> bool {
     let known = ["hidden_size", "direction", "layout", "linear_before_reset"];
     let is_known = |name: &str| known.contains(&name) || (name == "input_forget" && node.int(name) == Some(0));
@@ -22,7 +22,7 @@ pub fn is_usual(network: &Network, node: &Node) -> bool {
         || Foreign::new(node, &network.opsets).is_ok()
 }
 
-/// Some gates' weights for one direction, and their bias.
+/// The weights and bias of one or more gates, for one direction.
 struct Gates<'a> {
     matrix: Packed,
     depth: usize,
@@ -47,7 +47,7 @@ impl<'a> Gates<'a> {
     }
 }
 
-/// What one direction does with its state.
+/// The recurrence of one direction: how a time step updates the state.
 enum Cell<'a> {
     Plain(Gates<'a>),
     Lstm(Gates<'a>),
@@ -55,7 +55,7 @@ enum Cell<'a> {
 }
 
 impl Cell<'_> {
-    /// `fed` is the input's share of the gates.
+    /// `fed` is the input times its weights, for every gate.
     fn step(&self, fed: &[f32], hidden: &mut [f32], memory: &mut [f32]) {
         let size = hidden.len();
         let (Self::Plain(gates) | Self::Lstm(gates) | Self::Gru { update_and_reset: gates, .. }) = self;
@@ -98,7 +98,7 @@ struct Sizes {
     inputs: usize,
     directions: usize,
     hidden: usize,
-    /// Of all gates of one direction.
+    /// The width of all gates of one direction together.
     rows: usize,
 }
 

@@ -1,19 +1,25 @@
 //! Decides what is quantized and how, then solves for the numbers. Nothing here changes a network.
 
+mod domains;
 mod encodings;
+mod fusions;
 pub mod half;
-mod place;
+mod layers;
+mod masks;
+mod placement;
 pub mod ranges;
 mod solve;
+mod tail;
 pub mod weights;
 mod requests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::ir::{Linear, Network, Node, NodeId, ValueId, Wiring};
+use crate::format::tflite;
+use crate::ir::{Format, Linear, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Params, Range, Scheme};
 use crate::settings::{Activations, Settings, Strategy};
 use crate::target::{BiasType, Target};
@@ -37,7 +43,9 @@ pub struct Plan {
     /// Stored values whose only reader is a clamp that the writer's kernel can apply, and that clamp's
     /// output. The two share an encoding.
     pub absorbed: BTreeMap<ValueId, ValueId>,
-    /// Ranges that overrides set.
+    /// Input slots of a fused float pattern that must all read one copy of the dequantized value.
+    pub shared_reads: BTreeSet<(NodeId, usize)>,
+    /// Ranges that overrides set. Such a tensor is called pinned.
     pub pins: BTreeMap<ValueId, RangeOverride>,
     /// Nodes whose scheme or activations an override sets, or that touch a tensor whose range one sets.
     pub overridden: BTreeSet<NodeId>,
@@ -76,6 +84,10 @@ pub struct Layer {
     pub weight: ValueId,
     pub bias: Option<ValueId>,
     pub bias_type: BiasType,
+    /// Its result goes into a logarithm, root or divisor. No method may change a weight's sign, or shift the bias.
+    pub keeps_signs: bool,
+    /// The runtime turns its weights into floats as it loads the network, so it runs just as the float layer does.
+    pub is_folded: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -132,12 +144,24 @@ impl Plan {
         let preserve_type = settings.quantize.preserve_type.unwrap_or(!target.integer_only);
         // Arm NN quantizes from end to end, and so do the two modes that follow it most closely.
         let end_to_end = !preserve_type || settings.refine.strategy == Some(Strategy::Static);
-        let context = Context { network, wiring: &wiring, target, requests: &requests, constraints };
+        let mut context = Context {
+            network,
+            wiring: &wiring,
+            target,
+            requests: &requests,
+            constraints,
+            end_to_end,
+            fusions: fusions::find(network, &wiring),
+            padded: masks::Padded::find(network, &wiring),
+            domain_limits: domains::find(network, &wiring),
+            tail: HashSet::new(),
+        };
+        context.tail = tail::find(&context, settings.quantize.scheme.is_some());
         let mut plan = Self { pins: requests.pins.clone(), preserve_type, ..Self::default() };
         (plan.overridden, plan.overridden_bits) = (requests.overridden.clone(), requests.overridden_bits.clone());
-        plan.nodes = place::decide(&context, end_to_end)?;
+        plan.nodes = placement::decide(&context)?;
         encodings::assign(&context, &mut plan);
-        plan.layers = place::layers(&context, &plan);
+        plan.layers = layers::decide(&context, &plan);
         Ok(plan)
     }
 
@@ -186,9 +210,22 @@ struct Context<'a> {
     target: &'a Target,
     requests: &'a requests::Requests,
     constraints: &'a Constraints,
+    /// Integers run from the network's inputs to its outputs.
+    end_to_end: bool,
+    fusions: Vec<fusions::Fusion<'a>>,
+    padded: masks::Padded,
+    /// Nodes whose rounding could take a function's input out of its domain, with that function.
+    domain_limits: HashMap<NodeId, &'a str>,
+    /// Nodes that should write floats, because their results go straight into a float output.
+    tail: HashSet<NodeId>,
 }
 
 impl Context<'_> {
+    /// The scales of a float constant that its file held as integers.
+    fn stored_quantization(&self, constant: ValueId) -> Option<tflite::Quantization> {
+        (self.network.format == Format::Tflite).then(|| tflite::quantization(&self.network[constant]))?
+    }
+
     /// The float32 data inputs of a node, without a layer's weights.
     fn operands(&self, node: &Node) -> Vec<(usize, ValueId)> {
         let input_slot = self.network.linear(node).map(|linear| linear.input_slot);

@@ -46,6 +46,12 @@ pub struct Target {
     /// So a bias on plain rows is an integer, and a batched one of fixed shape gets three axes, which prevents the merge.
     #[serde(default)]
     pub merges_bias: bool,
+    /// The runtime gives each reader of a DequantizeLinear its own copy, which breaks the patterns that it fuses.
+    #[serde(default)]
+    pub copies_dequantize: bool,
+    /// The runtime folds a Cast and Mul of constants as it loads, but runs a DequantizeLinear at each inference.
+    #[serde(default)]
+    pub folds_cast_weights: bool,
     pub activations: Vec<Activations>,
     pub weight_bits: Vec<u8>,
     pub granularities: Vec<Granularity>,
@@ -82,6 +88,9 @@ pub struct Target {
     /// Operators that can measure their input's range at inference.
     #[serde(default)]
     pub runtime_kernels: Vec<String>,
+    /// Dense layers take such a range for each row of their input, rather than one for all of it.
+    #[serde(default)]
+    pub runtime_range_per_row: bool,
     /// Operators, besides those that only move data, whose inputs and output share a scale.
     #[serde(default)]
     pub same_scale: Vec<String>,
@@ -183,6 +192,20 @@ impl Target {
             _ => &[],
         };
         self.kernels.contains(&node.op) && !lacking.contains(&node.op)
+    }
+
+    /// Whether a node can compute in float32 without leaving the device.
+    pub fn has_float_kernels(&self) -> bool {
+        !self.integer_only && !self.raise_to.is_some_and(Scheme::is_integer)
+    }
+
+    /// Whether a layer can compute in floats on weights that are stored as integers.
+    pub fn runs_weights_only(&self) -> bool {
+        self.activations.contains(&Activations::Float)
+    }
+
+    pub fn writes_floats(&self, node: &Node) -> bool {
+        self.float_output.contains(&node.op)
     }
 
     pub fn fixed_output(&self, node: &Node, scheme: Scheme) -> Option<Params> {

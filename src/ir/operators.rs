@@ -168,6 +168,12 @@ impl Node {
 }
 
 impl Network {
+    /// The constant that a padding node fills in, if it names one.
+    pub fn pad_value(&self, node: &Node) -> Option<f32> {
+        let fills = node.op == "PADV2" || node.is("Pad") && node.text("mode").unwrap_or("constant") == "constant";
+        self.constant_input(node, 2).filter(|_| fills)?.to_f32().first().copied()
+    }
+
     /// The interval, perhaps with infinite ends, of a [`Kind::Clamp`] node whose bounds are constant.
     pub fn clamp_bounds(&self, node: &Node) -> Option<Range> {
         if node.domain == TFLITE_DOMAIN { tflite::clamp_bounds(node) } else { onnx::clamp_bounds(self, node) }

@@ -33,10 +33,9 @@ impl Draft {
         self.network.add_value(Value { shape: shape.clone(), ..Value::new(format!("{name}_{suffix}"), dtype) })
     }
 
-    /// Lays a node, named after its first output.
+    /// Appends a node. It has no name, which keeps the file small.
     pub fn emit(&mut self, op: &str, inputs: &[ValueId], outputs: &[ValueId]) -> &mut Node {
-        let mut node = self.network.make_node(op, inputs, outputs);
-        node.name = format!("{}_{op}", self.network[outputs[0]].name);
+        let node = self.network.make_node(op, inputs, outputs);
         self.nodes.push_mut(node)
     }
 }

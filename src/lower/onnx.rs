@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::format::onnx::dtype_code;
 use crate::ir::{Attribute, Linear, Network, Node, NodeId, Value, ValueId, Wiring};
 use crate::passes::upgrade_opset;
+use crate::plan::weights::WeightParams;
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization, WeightForm, Weights};
 use crate::settings::Granularity;
 use crate::target::Target;
@@ -27,6 +28,10 @@ struct Qdq<'a> {
     codes: HashMap<ValueId, Vec<ValueId>>,
     /// Biases for the Add after a MatMul, by that Add.
     biases: HashMap<NodeId, (usize, ValueId)>,
+    /// The copy of a dequantized value that [`Plan::shared_reads`] go to.
+    copies: HashMap<ValueId, ValueId>,
+    /// Zero points of symmetric weights, by their type and shape. Integer layers share them.
+    zeros: HashMap<(DType, Vec<usize>), ValueId>,
 }
 
 pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, target: &Target) -> Result<Network> {
@@ -37,8 +42,8 @@ pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization,
         ((params.quantize(bounds.min), params.quantize(bounds.max)) == params.scheme.codes()).then_some(unclamped)
     };
     let needless_clamps = plan.absorbed.iter().filter_map(is_needless).collect();
-    let (scales, codes, biases) = Default::default();
-    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases };
+    let (scales, codes, biases, copies, zeros) = Default::default();
+    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases, copies, zeros };
     let mut lowered = edges::rewrite(network, plan, &mut qdq);
     if !plan.encodings.is_empty() {
         shield_outputs(&mut lowered);
@@ -134,8 +139,9 @@ impl Qdq<'_> {
         let codes = stored_as(codes, if layer.form.bits == 4 { DType::I4 } else { DType::I8 });
         let earlier = self.codes.entry(layer.weight).or_default();
         let same = earlier.iter().copied().find(|&known| draft.network[known].constant.as_ref() == Some(&codes));
-        // ONNX Runtime does not fuse blocks that two nodes read.
-        same.filter(|_| layer.form.granularity != Granularity::Block)
+        // ONNX Runtime's MatMulNBits takes only weights that one node reads, from the graph that the node is in.
+        let is_alone = layer.form.granularity == Granularity::Block || layer.form.bits == 4 && linear.window.is_none();
+        same.filter(|_| layer.is_folded || !is_alone)
             .unwrap_or_else(|| *earlier.push_mut(constant(draft, layer.weight, "quantized", codes)))
     }
 
@@ -148,8 +154,50 @@ impl Qdq<'_> {
         constant(draft, layer.weight, "scale", scales)
     }
 
+    /// Float weights as a Cast and a Mul of constants.
+    fn folded_weights(&mut self, draft: &mut Draft, layer: &Layer, weights: &Weights) -> ValueId {
+        let (linear, form) = (&layer.linear, layer.form);
+        let broadcast = |draft: &mut Draft, suffix, part: fn(&WeightParams) -> f32, dtype| {
+            let steps = stored_as(per_step(linear, form, weights.steps.iter().map(part).collect()), dtype);
+            let mut values = match form.granularity {
+                Granularity::Channel => {
+                    let shape = (linear.axes[0]..linear.shape.len())
+                        .map(|axis| if axis == linear.axes[0] { linear.rows() } else { 1 });
+                    constant(draft, layer.weight, suffix, steps.reshaped(shape.collect::<Vec<_>>()))
+                }
+                _ => constant(draft, layer.weight, suffix, steps),
+            };
+            if dtype != DType::F32 {
+                values = compute(draft, "Cast", &[values], (values, "float"), DType::F32);
+            }
+            if form.granularity == Granularity::Block {
+                let blocks = (0..linear.group_inputs()).map(|input| (input / form.block_size) as i32).collect();
+                let blocks = constant(draft, layer.weight, "blocks", Tensor::vector(blocks));
+                let spread =
+                    draft.network.add_value(Value::new(format!("{}s", draft.network[values].name), DType::F32));
+                let axis = Attribute::Int(linear.axes[linear.axes.len() - 1] as i64);
+                draft.emit("Gather", &[values, blocks], &[spread]).set_attribute("axis", axis);
+                values = spread;
+            }
+            values
+        };
+        let codes = self.weight_codes(draft, layer, linear, weights);
+        let mut unscaled = compute(draft, "Cast", &[codes], (layer.weight, "codes"), DType::F32);
+        if form.zero_points {
+            let zeros = broadcast(draft, "zero_point", |step| step.zero, DType::I8);
+            unscaled = compute(draft, "Sub", &[unscaled, zeros], (layer.weight, "centred"), DType::F32);
+        }
+        let scales = broadcast(draft, "scale", |step| step.scale, DType::F32);
+        let floats = draft.network.add_value(Value::new(draft.network[layer.weight].name.clone(), DType::F32));
+        draft.emit("Mul", &[unscaled, scales], &[floats]);
+        floats
+    }
+
     fn dequantized_weights(&mut self, draft: &mut Draft, node: &Node, linear: &Linear) -> ValueId {
         let (layer, weights) = (&self.plan.layers[&node.id], &self.quantization.weights[&node.id]);
+        if layer.is_folded {
+            return self.folded_weights(draft, layer, weights);
+        }
         let mut codes = self.weight_codes(draft, layer, linear, weights);
         if self.target.widens_four_bit && self.plan.compute(node).scheme().is_some() {
             codes = Self::widened(draft, layer, codes);
@@ -157,7 +205,12 @@ impl Qdq<'_> {
         let scales = Self::weight_scales(draft, layer, linear, weights);
         let zeros = per_step(linear, layer.form, weights.steps.iter().map(|step| step.zero).collect());
         let zeros = stored_as(stored_as(zeros, DType::I8), draft.network[codes].dtype.unwrap_or(DType::I8));
-        let zeros = constant(draft, layer.weight, "zero_point", zeros);
+        let zeros = if self.plan.compute(node).scheme().is_some() {
+            let (key, name) = ((zeros.dtype(), zeros.shape().to_vec()), format!("zeros_{}", zeros.count()));
+            *self.zeros.entry(key).or_insert_with(|| draft.network.add_constant(name, zeros))
+        } else {
+            constant(draft, layer.weight, "zero_point", zeros)
+        };
         let floats = draft.network.add_value(Value::new(draft.network[layer.weight].name.clone(), DType::F32));
         let node = draft.emit("DequantizeLinear", &[codes, scales, zeros], &[floats]);
         match layer.form.granularity {
@@ -178,7 +231,7 @@ impl Qdq<'_> {
             layer.bias.map_or_else(|| format!("{}_bias", draft.network.label(node)), |b| draft.network[b].name.clone());
         let Some((codes, scales)) = self.quantization.bias_codes(self.plan, node.id) else {
             let mut floats = self.quantization.restored_bias(&draft.network, self.plan, node.id);
-            if self.target.merges_bias && is_fixed_batched_product(&draft.network, node) {
+            if self.target.merges_bias && !layer.is_folded && is_fixed_batched_product(&draft.network, node) {
                 floats = floats.reshaped([1, 1, floats.count()]);
             }
             return Some(draft.network.add_constant(name, floats));
@@ -287,6 +340,13 @@ impl Dialect for Qdq<'_> {
         for output in node.outputs.iter_mut().flatten().filter(|output| self.fuses_clamp(**output)) {
             *output = self.plan.absorbed[output];
         }
+        for (slot, input) in node.inputs.iter_mut().enumerate() {
+            if let Some(floats) = input.filter(|_| self.plan.shared_reads.contains(&(node.id, slot))) {
+                // ONNX Runtime would remove an Identity, but keeps a Sum of one term.
+                let copy = || compute(draft, "Sum", &[floats], (floats, "copy"), DType::F32);
+                *input = Some(*self.copies.entry(floats).or_insert_with(copy));
+            }
+        }
         if let Some((slot, bias)) = self.biases.remove(&node.id) {
             node.set_input(slot, bias);
         }
@@ -299,7 +359,7 @@ impl Dialect for Qdq<'_> {
         }
         if layer.is_table {
             self.table(draft, node, layer, ends[1]);
-        } else if layer.linear.window.is_none() && self.plan.compute(&node).scheme().is_none() {
+        } else if layer.linear.window.is_none() && !layer.is_folded && self.plan.compute(&node).scheme().is_none() {
             self.product(draft, &node, layer, ends);
         } else {
             let weights = self.dequantized_weights(draft, &node, &layer.linear);

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::place::writes_floats;
-use super::{Compute, Context, Decision, Encoding, EncodingId, Plan};
+use super::fusions::Pattern;
+use super::{Compute, Context, Decision, Encoding, EncodingId, Plan, masks};
 use crate::ir::operators::tflite::is_global_pool;
 use crate::ir::{Kind, Node, ValueId};
 use crate::scheme::Scheme;
@@ -32,10 +32,32 @@ pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) {
     }
     ties.store_forced(plan);
     ties.finish(plan);
+    if context.target.copies_dequantize {
+        share_reads_of_fusions(context, plan);
+    }
+}
+
+/// A runtime that gives each reader its own DequantizeLinear no longer sees that a pattern has one input.
+fn share_reads_of_fusions(context: &Context<'_>, plan: &mut Plan) {
+    for fusion in &context.fusions {
+        // It also takes a Mul before a GELU, as channel scaling puts there, for the GELU's own factor of a half.
+        let follows_mul = fusion.pattern == Pattern::Gelu
+            && !plan.encodings.is_empty()
+            && context.wiring.writer(fusion.input).is_some_and(|writer| writer.kind() == Kind::Mul);
+        if (follows_mul || plan.stored.contains_key(&fusion.input))
+            && fusion.nodes.iter().all(|node| plan.compute(node) == Compute::Float)
+        {
+            let is_inside = |(reader, _): &&(&Node, usize)| fusion.nodes.iter().any(|node| node.id == reader.id);
+            let readers = context.wiring.readers(fusion.input).iter().filter(is_inside);
+            plan.shared_reads.extend(readers.map(|(reader, slot)| (reader.id, *slot)));
+        }
+    }
 }
 
 impl Ties<'_> {
     fn encoding(&mut self, value: ValueId, scheme: Scheme) -> EncodingId {
+        let unpadded = self.context.padded.unpadded.get(&value);
+        let value = *unpadded.filter(|_| !self.context.requests.pins.contains_key(&value)).unwrap_or(&value);
         *self.of_value.entry((value, scheme)).or_insert_with(|| {
             let pin = self.context.requests.pins.get(&value).copied();
             self.encodings.push(Encoding { scheme, members: vec![value], fixed: None, pin });
@@ -87,7 +109,13 @@ impl Ties<'_> {
     /// Gives an integer node's operands and results their encodings.
     fn connect(&mut self, plan: &mut Plan, node: &Node, scheme: Scheme) {
         let context = self.context;
-        let operands = context.operands(node);
+        let mut operands = context.operands(node);
+        let pads_with_mask = masks::pads_with_mask(context.network, node);
+        if pads_with_mask {
+            // The pad value is written in the input's encoding, where it saturates.
+            let input = operands[0].1;
+            operands.iter_mut().for_each(|(_, value)| *value = input);
+        }
         for &(slot, value) in &operands {
             plan.reads.insert((node.id, slot), self.encoding(value, scheme));
         }
@@ -99,12 +127,13 @@ impl Ties<'_> {
             node.kind() == Kind::Mover && node.input_values().filter(|&v| context.network[v].is_f32()).count() > 1;
         for result in context.results(node) {
             let is_pinned = context.requests.pins.contains_key(&result);
-            let wants_codes = |reader: &Node| {
-                plan.compute(reader).scheme() == Some(scheme)
-                    || reader.kind() == Kind::Clamp && context.requests.of(reader).calibrated() == Some(scheme)
+            let is_free_clamp = |reader: &Node| {
+                reader.kind() == Kind::Clamp && context.requests.of(reader).calibrated() == Some(scheme)
             };
+            let wants_codes = |reader: &Node| plan.compute(reader).scheme() == Some(scheme) || is_free_clamp(reader);
             let is_read_as_codes = context.wiring.readers(result).iter().any(|(reader, _)| wants_codes(reader));
             let encoding = match operands.as_slice() {
+                [(_, input), ..] if pads_with_mask && !is_pinned => self.encoding(*input, scheme),
                 [(_, only)] if same_scale && !is_pinned && !brings_values => self.encoding(*only, scheme),
                 _ if same_scale => {
                     let shared = self.encoding(result, scheme);
@@ -125,8 +154,8 @@ impl Ties<'_> {
                         plan.absorbed.insert(result, clamped);
                         shared
                     }
-                    // A kernel writes floats or codes, and the runtime would run a layer that needs both in floats.
-                    None if writes_floats(context, node) && !is_read_as_codes => continue,
+                    // A kernel writes either floats or codes. The runtime would run a layer that needs both in floats.
+                    None if context.target.writes_floats(node) && !is_read_as_codes => continue,
                     None => {
                         let own = self.encoding(result, scheme);
                         self.encodings[own.0].fixed = context.target.fixed_output(node, scheme);

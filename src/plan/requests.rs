@@ -79,6 +79,10 @@ impl Requests {
                     if is_free { (adjustment.scheme, adjustment.activations) } else { (None, None) };
                 request.apply(&Override { scheme, activations, weight_bits: bits, ..Override::default() });
                 request.reason = Some(adjustment.reason.clone());
+                // A target that cannot compute in floats on integer weights gets a float node instead.
+                if activations == Some(Activations::Float) && !target.runs_weights_only() {
+                    request.scheme = Scheme::Float32;
+                }
                 request.check(target, "quantize")?;
             }
         }

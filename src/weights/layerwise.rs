@@ -164,7 +164,7 @@ impl Layerwise<'_> {
         let matrix = Matrix::stored(linear, layer.float_weights(self.network));
         let bias = layer.float_bias(self.network);
         let corrects_bias = self.methods.bias_correction && layer.bias_site.is_some();
-        if self.methods.changes_weights() {
+        if self.methods.changes_weights() && !layer.keeps_signs {
             let mut floors = quantization.scale_floors(self.plan, node, bias.as_deref());
             grid.level(&matrix, &mut floors);
             let weights = requantize(layer, &matrix, &floors, observed, self.methods, corrects_bias)?;

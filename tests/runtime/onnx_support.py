@@ -67,11 +67,17 @@ def attribute(node, name, default):
     return next((onnx.helper.get_attribute_value(found) for found in node.attribute if found.name == name), default)
 
 
+def is_conversion(node, stored):
+    """Whether a node is a step from integer constants to the floats that they stand for."""
+    steps = ("DequantizeLinear", "Cast", "Sub", "Mul")
+    return node.op_type in steps and node.input[0] in stored and stored[node.input[0]].dtype.kind != "f"
+
+
 def weight_codes(graph, outer=None):
     """Each node with integer weights, and their codes: a row per output channel, with input channels innermost."""
     stored = {**(outer or {}), **constants(graph)}
     for node in graph.node:
-        if node.op_type == "DequantizeLinear" and node.input[0] in stored:
+        if is_conversion(node, stored):
             stored[node.output[0]] = stored[node.input[0]]
         for body in (found.g for found in node.attribute if found.HasField("g")):
             yield from weight_codes(body, stored)
@@ -86,7 +92,9 @@ def weight_codes(graph, outer=None):
 
 def assert_cannot_saturate(path):
     """x86 without VNNI sums each aligned pair of u8 x s8 products in 16 bits, except in depthwise kernels."""
-    layers = list(weight_codes(onnx.load(path).graph))
+    graph = onnx.load(path).graph
+    folded = {node.output[0] for node in graph.node if node.op_type == "Mul"}
+    layers = [(node, codes) for node, codes in weight_codes(graph) if node.input[1] not in folded]
     assert layers
     for node, codes in layers:
         if attribute(node, "group", 1) == len(codes) > 1 or codes.dtype == np.uint8:

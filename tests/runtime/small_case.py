@@ -6,7 +6,11 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_support import outputs, quantline, sqnr_db, summary, weight_codes
 
 FLOAT = TensorProto.FLOAT
-PIPELINE = 'network.path = "float.onnx"\nexport.path = "out/net.onnx"\ncalibration = [{ arrays = "samples.npz" }]\n'
+PIPELINE = """network.path = "float.onnx"
+export.path = "out/net.onnx"
+calibration = [{ arrays = "samples.npz" }]
+quantize.scheme = "QAsymmU8"
+"""
 
 
 def normal(seed, *shape, scale=1.0):

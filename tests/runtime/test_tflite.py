@@ -14,16 +14,18 @@ from tflite_runtimes import litert, litert_outputs, operators, parsed
 
 SAMPLES = floats(24, *IMAGE, scale=1)
 INTEGER_ENDS = "quantize.preserve-type=false"
+INT8 = "quantize.scheme=QAsymmS8"
 
 # Settings, and the least SQNR that one operator may have under them.
 MODES = {
-    "int8": ([], 20),
+    "int8": ([INT8, INTEGER_ENDS], 20),
+    "float ends": (["quantize.scheme=QAsymmS8"], 20),
     "uint8": (["quantize.scheme=QAsymmU8", INTEGER_ENDS], 20),
     "symmetric": (["quantize.scheme=QSymmS8", "quantize.granularity=tensor"], 18),
     "16x8": (["quantize.scheme=QSymmS16", INTEGER_ENDS], 33),
     "runtime": (["quantize.activations=runtime"], 30),
     "weights": (["quantize.activations=float"], 33),
-    "4-bit": (["quantize.weight-bits=4"], 14),
+    "4-bit": ([INT8, "quantize.weight-bits=4"], 14),
     "float16": (["quantize.scheme=Float16"], 50),
 }
 # LiteRT's reference kernels lack these, or give other results than its usual ones.
@@ -111,14 +113,14 @@ def test_operators_run_on_devices(tmp_path, case, target, mode):
 
 def test_xnnpack_loads_a_layer_with_a_steep_channel(tmp_path):
     expected = litert(prepare(tmp_path, network(steep_channel).file()), SAMPLES)
-    result = run(tmp_path, "quantize.effort=fast")
+    result = run(tmp_path, INT8, "quantize.effort=fast")
     assert all(sqnr_db(expected, litert(result, SAMPLES, kernels)) > 25 for kernels in runtimes.KERNELS)
 
 
 def test_a_global_average_gets_a_scale_of_its_own(tmp_path):
     """Its input's scale is about seven times too coarse for the average of 48 values."""
     expected = litert(prepare(tmp_path, network(CASES["global_pool"]).file()), SAMPLES)
-    result = run(tmp_path)
+    result = run(tmp_path, INT8)
     assert operators(result) == ["QUANTIZE", "MEAN", "DEQUANTIZE"]
     assert sqnr_db(expected, litert(result, SAMPLES)) > 35
 
@@ -132,7 +134,7 @@ def test_weights_that_were_integers_keep_their_codes(tmp_path):
         weights = next(tensor for tensor in model.subgraphs[0].tensors if list(tensor.shape) == [7, 192])
         return bytes(model.buffers[weights.buffer].data)
 
-    assert codes(prepare(tmp_path, hybrid)) == codes(run(tmp_path))
+    assert codes(prepare(tmp_path, hybrid)) == codes(run(tmp_path, INT8))
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_signatures_are_calibrated_and_kept(tmp_path):
     source = prepare(tmp_path, first.file(), tables=tables)
     np.savez(tmp_path / "first.npz", pixels=SAMPLES, unused=SAMPLES)
     np.savez(tmp_path / "second.npz", planes=SAMPLES * 50, unused=SAMPLES)
-    result = run(tmp_path)
+    result = run(tmp_path, INT8)
     for key, inputs in [("first", {"pixels": SAMPLES[0]}), ("second", {"planes": SAMPLES[0] * 50})]:
         expected, actual = (runtimes.interpreter(path).get_signature_runner(key)(**inputs) for path in (source, result))
         assert expected.keys() == actual.keys()
@@ -201,7 +203,7 @@ def test_what_is_not_interpreted_survives(tmp_path):
         attachments.writestr("labels.txt", "cat\ndog\n")
     prepare(tmp_path, content.getvalue())
 
-    result = run(tmp_path)
+    result = run(tmp_path, INT8)
     model = parsed(result)
     *_, buckets, noise, custom = model.subgraphs[0].operators
     assert list(buckets.builtinOptions.boundaries) == [0.5, 2]

@@ -1,0 +1,144 @@
+//! Decides how each layer's weights and bias are stored.
+
+use std::collections::BTreeMap;
+
+use super::weights::WeightForm;
+use super::{Compute, Context, Layer, Plan, masks};
+use crate::ir::{Kind, Linear, Node, NodeId, ValueId};
+use crate::settings::{Activations, Granularity};
+use crate::target::BiasType;
+use crate::tensor::ChannelAxis;
+
+/// Smaller tables save too little to be worth their error.
+const LEAST_TABLE: usize = 1024;
+/// In a network with more layers than this, the first and last are too few to matter for size.
+const FEW_LAYERS: usize = 4;
+/// Narrower feed-forward blocks belong to networks too small to have grown outliers.
+const FEED_FORWARD_WIDTH: usize = 1024;
+
+pub(super) fn decide(context: &Context<'_>, plan: &Plan) -> BTreeMap<NodeId, Layer> {
+    let is_quantized = |node: &&Node| !matches!(plan.compute(node), Compute::Half | Compute::Float);
+    let with_matrix = |node| Some((node, table(context, node).or_else(|| context.network.linear(node))?));
+    let nodes: Vec<_> = context.network.nodes().filter(is_quantized).filter_map(with_matrix).collect();
+    let count = nodes.len();
+    let decide = |(position, (node, linear)): (usize, (&Node, Linear))| {
+        // The first and last layer lose the most at 4 bits. Blocks are enough for the first.
+        let is_end =
+            position + 1 == count || position == 0 && granularity(context, node, &linear) != Granularity::Block;
+        let keeps_8_bits = count > FEW_LAYERS && is_end && !context.requests.of(node).bits_are_overridden;
+        Some((node.id, layer(context, plan, node, linear, keeps_8_bits)?))
+    };
+    nodes.into_iter().enumerate().filter_map(decide).collect()
+}
+
+fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_8_bits: bool) -> Option<Layer> {
+    let (target, compute, is_table) = (context.target, plan.compute(node), node.kind() == Kind::Lookup);
+    let mut form = form(context, node, &linear, compute, keeps_8_bits);
+    if is_table {
+        form = WeightForm { bits: 8, granularity: Granularity::Channel, zero_points: false, ..form };
+    }
+    let integer_bias = match compute {
+        Compute::Integer(scheme) if scheme.is_16_bit_integer() => target.wide_bias,
+        Compute::Integer(_) => target.bias,
+        _ => BiasType::Float32,
+    };
+    let (bias_site, bias, bias_type) = match (linear.bias_slot, added_bias(context, plan, node, &linear)) {
+        (Some(slot), _) => (Some((node.id, slot)), node.input(slot), integer_bias),
+        (None, Some((site, bias))) if !is_table => {
+            // The runtime merges a two-dimensional product and its Add into a Gemm, whose kernel needs an integer bias.
+            let is_merged = target.merges_bias && context.network[node.output(0)?].rank() == Some(2);
+            (Some(site), Some(bias), if is_merged { integer_bias } else { BiasType::Float32 })
+        }
+        _ => (None, None, BiasType::Float32),
+    };
+    let keeps_signs = context.domain_limits.contains_key(&node.id);
+    // The runtime has kernels of its own for dense weights of 4 bits or in blocks. They scale their input in blocks.
+    let has_own_kernel = linear.window.is_none()
+        && (form.bits == 4
+            || form.granularity == Granularity::Block
+            || has_outlier_tokens(context, node, &linear)
+                && context.network.main().nodes.iter().any(|n| n.id == node.id));
+    Some(Layer {
+        is_table,
+        form,
+        bias_site: bias_site.filter(|_| !keeps_signs),
+        weight: node.input(linear.weight_slot)?,
+        bias,
+        bias_type,
+        keeps_signs,
+        is_folded: target.folds_cast_weights && compute == Compute::WeightsOnly && !is_table && !has_own_kernel,
+        linear,
+    })
+}
+
+/// Whether this is the second layer of a transformer's feed-forward block, whose wide input holds the largest
+/// outliers, and a range taken at run time would be one for all tokens.
+pub(super) fn has_outlier_tokens(context: &Context<'_>, node: &Node, linear: &Linear) -> bool {
+    let (target, request) = (context.target, context.requests.of(node));
+    let is_sequence = node.input(linear.input_slot).is_some_and(|input| context.network[input].rank() == Some(3));
+    let narrows = linear.window.is_none() && linear.columns() >= FEED_FORWARD_WIDTH.max(4 * linear.rows());
+    let has_one_range = request.activations == Activations::Runtime && !target.runtime_range_per_row;
+    has_one_range && request.reason.is_none() && target.runs_weights_only() && is_sequence && narrows
+}
+
+/// A lookup of whole rows in a large constant matrix, seen as a layer.
+pub(super) fn table(context: &Context<'_>, node: &Node) -> Option<Linear> {
+    (node.kind() == Kind::Lookup && context.target.row_tables && node.int("axis").unwrap_or(0) == 0).then_some(())?;
+    let (weight_slot, value) = node.data_inputs().next()?;
+    let entries = context.network[value].constant.as_ref().filter(|_| context.network[value].is_f32())?;
+    (entries.shape().len() == 2 && entries.count() >= LEAST_TABLE).then(|| Linear {
+        input_slot: usize::from(weight_slot == 0),
+        weight_slot,
+        bias_slot: None,
+        shape: entries.shape().to_vec(),
+        axes: vec![0, 1],
+        channels: ChannelAxis::Last,
+        window: None,
+    })
+}
+
+/// The requested granularity, as far as the weights allow it.
+pub(super) fn granularity(context: &Context<'_>, node: &Node, linear: &Linear) -> Granularity {
+    let (request, weight) = (context.requests.of(node), node.input(linear.weight_slot));
+    let is_pinned = weight.is_some_and(|weight| context.requests.pins.contains_key(&weight));
+    // Weights that the file held as integers get their old codes back only on the same grid.
+    let stored = weight.and_then(|weight| context.stored_quantization(weight));
+    match request.granularity {
+        _ if is_pinned || stored.is_some_and(|stored| stored.scales.len() == 1) => Granularity::Tensor,
+        Granularity::Block if linear.window.is_some() && linear.group_inputs() < request.block_size => {
+            Granularity::Channel
+        }
+        granularity => granularity,
+    }
+}
+
+fn form(context: &Context<'_>, node: &Node, linear: &Linear, compute: Compute, keeps_8_bits: bool) -> WeightForm {
+    let (target, request) = (context.target, context.requests.of(node));
+    let has_basic_kernel = compute.scheme().is_some_and(|scheme| target.per_tensor_schemes.contains(&scheme));
+    let has_one_scale = has_basic_kernel || target.per_tensor_weights.contains(&node.op);
+    let granularity = if has_one_scale { Granularity::Tensor } else { granularity(context, node, linear) };
+    let bits = if keeps_8_bits || has_basic_kernel || target.no_4_bit.contains(&node.op) { 8 } else { request.bits };
+    let has_8_bit_input = compute == Compute::Runtime || compute.scheme().is_some_and(|it| !it.is_16_bit_integer());
+    WeightForm {
+        bits,
+        granularity,
+        block_size: request.block_size,
+        zero_points: granularity == Granularity::Block && target.block_zero_points,
+        saturates: has_8_bit_input && target.saturates && bits == 8 && !linear.is_depthwise(),
+        pin: node.input(linear.weight_slot).and_then(|weight| context.requests.pins.get(&weight)).map(|pin| pin.range),
+    }
+}
+
+/// The float Add of a constant that serves as the bias of an operator that takes none.
+fn added_bias(context: &Context<'_>, plan: &Plan, node: &Node, linear: &Linear) -> Option<((NodeId, usize), ValueId)> {
+    let product = node.output(0).filter(|product| !plan.stored.contains_key(product))?;
+    let (add, slot) = context.wiring.sole_reader(product)?;
+    let bias_slot = usize::from(slot == 0);
+    let bias = context.network.constant_input(add, bias_slot)?;
+    let per_channel = bias.count() == linear.rows() && bias.shape().last() == Some(&linear.rows());
+    (add.kind() == Kind::Add
+        && plan.compute(add) == Compute::Float
+        && per_channel
+        && !masks::applies_mask(context, add))
+    .then_some(((add.id, bias_slot), add.input(bias_slot)?))
+}

@@ -72,10 +72,14 @@ fn execute(command: Command, options: &Options) -> Result<Status> {
             if options.json { print_json(&facts) } else { print(&facts.text(&network)) }
         }
         Command::Init { network, output } => {
-            let file = init(&network, output)?;
+            let (file, blanks) = init(&network, output)?;
             match options.json {
-                true => print_json(&json!({ "pipeline": file.to_string_lossy() })),
-                false => print(&format!("Wrote {0}. Name your samples in it, then: quantline run {0}\n", shown(&file))),
+                true => print_json(&json!({ "pipeline": file.to_string_lossy(), "blanks": blanks })),
+                false => print(&format!(
+                    "Wrote {0}. Fill in `{1}` in it, then: quantline run {0}\n",
+                    shown(&file),
+                    blanks.join("`, `")
+                )),
             }
         }
         Command::Schema => print(&format!("{}\n", config::schema().trim_end())),
@@ -92,8 +96,8 @@ fn read_snapshot(path: &Path) -> Result<Snapshot> {
     Snapshot::parse(&fs::read(path).in_file(path)?, &path.display().to_string())
 }
 
-/// Writes a starting pipeline, and returns its path.
-fn init(network_path: &Path, output: Option<PathBuf>) -> Result<PathBuf> {
+/// Writes a starting pipeline, and returns its path and the keys that are left to fill in.
+fn init(network_path: &Path, output: Option<PathBuf>) -> Result<(PathBuf, Vec<&'static str>)> {
     let network = format::load(network_path)?;
     let file = output.unwrap_or_else(|| Path::new(network_path.file_name().unwrap_or_default()).with_extension("toml"));
     let mut transaction = Transaction::begin(&[&file])?;
@@ -101,11 +105,10 @@ fn init(network_path: &Path, output: Option<PathBuf>) -> Result<PathBuf> {
         return Err(Error::new(format!("{} exists already", file.display()))
             .with_help("name another file with `--output`, or delete this one"));
     }
-    let (folder, network_folder) = (real_folder(&file)?, real_folder(network_path)?);
-    let way = pathdiff::diff_paths(&network_folder, folder).unwrap_or(network_folder);
-    let text = config::starter(&network, &way.join(network_path.file_name().unwrap_or_default()));
-    transaction.stage(&file, &[text.into()])?;
-    transaction.commit().map(|()| file)
+    let network_file = real_folder(network_path)?.join(network_path.file_name().unwrap_or_default());
+    let starter = config::starter(&network, &network_file, &real_folder(&file)?)?;
+    transaction.stage(&file, &[starter.text.into()])?;
+    transaction.commit().map(|()| (file, starter.blanks))
 }
 
 /// Free of links, so that `..` from it leads where it seems to.

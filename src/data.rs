@@ -2,6 +2,7 @@
 
 mod arrays;
 mod batch;
+pub mod blanks;
 mod entry;
 mod files;
 mod images;
@@ -26,8 +27,8 @@ use crate::sample::{Sample, Samples};
 pub use entry::{Entry, conform};
 pub use files::{has_extension, open as open_file, read_text, relative_to};
 pub use images::Geometry;
-pub use source::Source;
 use source::SourceKind;
+pub use source::{ChannelOrder, Interpolation, Numbers, Size, Source};
 pub use tokens::Role;
 
 /// The most samples in one source.
@@ -88,6 +89,7 @@ impl Dataset {
         for (index, source) in sources.iter().enumerate() {
             let table = format!("{key}.{index}");
             let (kind, _) = source.check(&table)?;
+            blanks::refuse(&source.blanks, &table)?;
             let (reader, identities) =
                 scan(source, &table, &entries).map_err(|error| error.at_key(format!("{table}.{kind}")))?;
             rows.extend(identities.into_iter().zip((0..).map(|row| RowId { source: index, row })));

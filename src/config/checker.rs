@@ -8,6 +8,7 @@ use toml::{Table, Value};
 
 use super::layer::{BACKSLASH_HELP, Text};
 use super::shape::Shape;
+use crate::data::blanks::{BLANK, hint};
 use crate::error::{Error, Result, nearest};
 
 /// A key, and its bytes in a text.
@@ -19,11 +20,13 @@ pub struct Checker<'a> {
     offset: usize,
     /// Each dotted key that was met.
     pub spans: Vec<Located>,
+    /// The dotted keys that are still to be filled in.
+    pub blanks: Vec<String>,
 }
 
 impl<'a> Checker<'a> {
     pub fn new(text: &'a Text, offset: usize) -> Self {
-        Self { text, offset, spans: Vec::new() }
+        Self { text, offset, spans: Vec::new(), blanks: Vec::new() }
     }
 
     fn shifted(&self, span: Range<usize>) -> Range<usize> {
@@ -41,6 +44,15 @@ impl<'a> Checker<'a> {
                 return Err(self.text.point(error, self.shifted(name.span()), "not a key here"));
             };
             let path = if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
+            let is_source = matches!(key.split('.').collect::<Vec<_>>()[..], ["calibration" | "evaluation", _]);
+            if is_source && value.get_ref().as_str() == Some(BLANK) && hint(name.get_ref()).is_some() {
+                self.blanks.push(path.clone());
+                // A blank path stays, since its key tells the kind of samples. Other keys cannot hold text.
+                if !matches!(child, Shape::Text) {
+                    self.spans.push((path, self.shifted(value.span())));
+                    continue;
+                }
+            }
             table.insert(name.to_string(), self.value(&path, child, value)?);
         }
         Ok(table)

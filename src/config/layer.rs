@@ -56,6 +56,7 @@ pub struct Layer {
     pub text: Text,
     pub table: Table,
     pub spans: Vec<Located>,
+    pub blanks: Vec<String>,
 }
 
 impl Layer {
@@ -103,8 +104,8 @@ impl Layer {
         let written = DeTable::parse(&text.content).map_err(|cause| syntax_error(&text, &cause))?;
         let mut checker = Checker::new(&text, 0);
         let table = checker.table("", &ROOT, written.get_ref())?;
-        let spans = checker.spans;
-        Ok(Self { path: path.to_owned(), text, table, spans })
+        let Checker { spans, blanks, .. } = checker;
+        Ok(Self { path: path.to_owned(), text, table, spans, blanks })
     }
 }
 

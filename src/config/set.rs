@@ -18,6 +18,7 @@ pub struct Set {
     pub path: Vec<Located>,
     value: Value,
     pub spans: Vec<Located>,
+    pub blanks: Vec<String>,
 }
 
 impl Set {
@@ -44,8 +45,8 @@ impl Set {
             .expect("any value reads as text");
         let mut checker = Checker::new(&text, start);
         let value = checker.value(&dotted, shape, &value)?;
-        let spans = checker.spans;
-        Ok(Self { text, path, value, spans })
+        let Checker { spans, blanks, .. } = checker;
+        Ok(Self { text, path, value, spans, blanks })
     }
 
     /// Writes the value into `table`. An index one past the end of a list adds a table to it.

@@ -21,6 +21,8 @@ const OVERRIDE: &str = "override";
 pub struct Stack {
     figment: Figment,
     origins: Origins,
+    /// The dotted keys that are blanks, and that no later layer has replaced.
+    blanks: Vec<String>,
 }
 
 /// Where the keys that hold were written. figment knows a key's layer, but not its bytes.
@@ -38,18 +40,21 @@ impl Stack {
         let mut figment = Figment::from(Serialized::defaults(Document::default()));
         let mut origins = Origins::default();
         let mut overrides_before = 0;
-        for Layer { path, text, mut table, spans } in Layer::chain(file)? {
+        let mut unfilled: Vec<String> = Vec::new();
+        for Layer { path, text, mut table, spans, blanks } in Layer::chain(file)? {
             let overrides = table.remove_entry(OVERRIDE);
             let added = overrides.as_ref().and_then(|(_, list)| list.as_array()).map_or(0, Vec::len);
             for (key, _) in table.iter().filter(|(_, value)| value.is_array()) {
                 origins.forget(key);
+                unfilled.retain(|blank| !is_within(blank, key));
             }
+            unfilled.extend(blanks);
             figment = figment.merge(Keys(table)).admerge(Keys(overrides.into_iter().collect()));
             origins.add(text, spans.into_iter().map(|(key, span)| (renumbered(key, overrides_before), span)));
             origins.files.push(path);
             overrides_before += added;
         }
-        Ok(Self { figment, origins })
+        Ok(Self { figment, origins, blanks: unfilled })
     }
 
     /// Lays one `key=value` on top.
@@ -67,12 +72,21 @@ impl Stack {
                 new_tables.push((key.clone(), set.path[0].1.start..span.end));
             }
         }
+        self.blanks.retain(|blank| !is_within(blank, &key));
+        self.blanks.extend(set.blanks);
         self.origins.add(set.text, new_tables.into_iter().chain(set.spans));
         Ok(())
     }
 
     pub fn finish(self) -> Result<(Document, Origins)> {
-        Ok((self.document()?, self.origins))
+        let mut document = self.document()?;
+        for (list, sources) in [("calibration", &mut document.calibration), ("evaluation", &mut document.evaluation)] {
+            for (index, source) in sources.iter_mut().enumerate() {
+                let table = format!("{list}.{index}.");
+                source.blanks = self.blanks.iter().filter_map(|key| key.strip_prefix(&table)).map(Into::into).collect();
+            }
+        }
+        Ok((document, self.origins))
     }
 
     fn document(&self) -> Result<Document> {
@@ -80,6 +94,11 @@ impl Stack {
             .extract()
             .map_err(|cause| self.origins.locate(Error::new(&cause.kind).at_key(cause.path.join("."))))
     }
+}
+
+/// Whether a dotted key is `whole`, or lies inside it.
+fn is_within(key: &str, whole: &str) -> bool {
+    key.strip_prefix(whole).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 /// The key of a layer's override, once `before` overrides of other layers stand in front.
@@ -101,7 +120,7 @@ impl Origins {
     }
 
     fn forget(&mut self, list: &str) {
-        self.places.retain(|key, _| key.split('.').next() != Some(list));
+        self.places.retain(|key, _| !is_within(key, list));
     }
 
     /// A path as seen from the working folder.

@@ -1,95 +1,189 @@
 //! The short pipeline file that `quantline init` writes for a network.
+//!
+//! It states only what the network or a file beside it says. The rest is left blank, for the user to fill in.
+
+mod preprocessing;
+mod side_files;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
 use itertools::Itertools;
+use serde::Serialize;
 
-use crate::data::{Entry, Geometry, Role};
+use crate::data::blanks::{BLANK, PIXEL_SCALES, hint};
+use crate::data::{Entry, Geometry, Role, Size};
+use crate::error::Result;
 use crate::ir::{Format, Network};
+use preprocessing::{Described, Preprocessing};
 
-/// A commented pipeline that fits the network's inputs. `network_path` is as seen from the new file.
-pub fn starter(network: &Network, network_path: &Path) -> String {
+/// A commented pipeline file.
+pub struct Starter {
+    pub text: String,
+    /// The keys that are left to fill in.
+    pub blanks: Vec<&'static str>,
+}
+
+/// The pipeline for the network in `file`, to be saved in `folder`. Neither may lead through a linked folder.
+pub fn starter(network: &Network, file: &Path, folder: &Path) -> Result<Starter> {
     let entry = Entry::all(network).swap_remove(0);
-    let path = quoted(&network_path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/"));
+    let seen = |path: &Path| {
+        let way = pathdiff::diff_paths(path, folder).unwrap_or_else(|| path.to_owned());
+        way.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")
+    };
+    let mut samples = Table::default();
+    if takes_text(&entry, file) {
+        samples.text(&entry, side_files::find(file, "tokenizer.json").as_deref().map(seen));
+    } else if let Some(geometry) = image_geometry(&entry) {
+        match preprocessing::describe(network, file, &geometry)? {
+            Described::Image(known) => samples.images(&entry, &geometry, &known),
+            // A spectrogram has the shape of a grey image, so a shape alone tells only colour images.
+            Described::Nothing if geometry.channels == 3 && geometry.has_fixed_channels => {
+                samples.images(&entry, &geometry, &Preprocessing::default());
+            }
+            Described::Nothing if geometry.size[0] == geometry.size[1] => samples.arrays_or_images(&entry, &geometry),
+            Described::Nothing | Described::NoImage => samples.arrays(&entry),
+        }
+    } else {
+        samples.arrays(&entry);
+    }
+
     let extension = if network.format == Format::Onnx { "onnx" } else { "tflite" };
-    let stem = network_path.file_stem().unwrap_or_default().to_string_lossy();
-    let export = quoted(&format!("out/{stem}.int8.{extension}"));
+    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+    let (path, export) = (written(seen(file)), written(format!("out/{stem}.int8.{extension}")));
     let inputs = entry.inputs.iter().take(8).map(|input| format!("{} {}", input.name, input.described())).join(", ");
-    let more = if entry.inputs.len() > 8 { ", ..." } else { "" };
-    let inputs = inputs.replace(char::is_control, " ");
-    let samples = text(&entry).or_else(|| images(&entry)).unwrap_or_else(|| arrays(&entry));
-    let samples = samples.iter().map(|(line, comment)| commented(line, comment)).join("\n");
-    let effort = commented("effort = \"balanced\"", "fast, balanced or best");
-    format!(
-        "# Paths are relative to this file. `quantline plan` needs no samples; `quantline run` does.\n\n\
-         [network]\npath = {path}\n# Inputs: {inputs}{more}\n\n\
-         # A hundred or so samples like those that the network will meet.\n[[calibration]]\n{samples}\n\n\
+    let inputs = comment(&format!("Inputs: {inputs}{}", if entry.inputs.len() > 8 { ", ..." } else { "" }));
+    let (lines, effort) = (samples.lines.join("\n"), commented("effort = \"balanced\"", "fast, balanced or best"));
+    let text = format!(
+        "# Fill in each \"{BLANK}\" before `quantline run`. `quantline plan` works already.\n\
+         # Paths are relative to this file.\n\n\
+         [network]\npath = {path}\n{inputs}\n\n\
+         # A hundred or so samples like those that the network will meet.\n[[calibration]]\n{lines}\n\n\
          [quantize]\n{effort}\n\n\
          [export]\npath = {export}\n# report = \"out/report.html\"\n"
-    )
+    );
+    Ok(Starter { text, blanks: samples.blanks })
 }
 
-/// Lines of the `[[calibration]]` table, each with its comment.
-type Lines = Vec<(String, &'static str)>;
-
-fn quoted(text: &str) -> String {
-    toml::Value::from(text).to_string()
+/// Whether a tokenizer can feed every input. A lone integer input takes tokens if there is a tokenizer beside it.
+fn takes_text(entry: &Entry, file: &Path) -> bool {
+    let roles: Option<Vec<_>> = entry.inputs.iter().map(|input| Role::of(&input.short_name)).collect();
+    let is_lone = matches!(&entry.inputs[..], [input] if !input.dtype.is_float() && input.rank() == Some(2));
+    roles.is_some_and(|roles| roles.contains(&Role::Ids))
+        || is_lone && side_files::find(file, "tokenizer.json").is_some()
 }
 
-fn commented(line: &str, comment: &str) -> String {
-    format!("{line:<31} # {comment}")
-}
-
-fn text(entry: &Entry) -> Option<Lines> {
-    let roles: Vec<_> = entry.inputs.iter().map(|input| Role::of(&input.short_name)).collect::<Option<_>>()?;
-    let ids = &entry.inputs[roles.iter().position(|role| *role == Role::Ids)?];
-    let length = ids.rank().and_then(|rank| ids.size(rank.checked_sub(1)?)).unwrap_or(128);
-    Some(vec![
-        ("text = \"sentences.txt\"".into(), "one sample a line; or .csv, .tsv or .jsonl with `column`"),
-        ("tokenizer = \"tokenizer.json\"".into(), "the model's Hugging Face tokenizer"),
-        (format!("length = {length}"), "tokens a sample, by truncating and padding"),
-    ])
-}
-
-fn images(entry: &Entry) -> Option<Lines> {
-    let (input, others) = entry.inputs.split_first().filter(|(first, _)| first.rank() == Some(4))?;
+/// How the first input would hold an image, if images could feed the entry.
+fn image_geometry(entry: &Entry) -> Option<Geometry> {
+    let (input, others) = entry.inputs.split_first()?;
     let geometry = Geometry::of(input, entry.format, None)?;
-    if geometry.channels == 4 || others.iter().any(|other| other.name != "pixel_mask") {
-        return None;
-    }
-    let mut lines = vec![("images = \"images\"".to_owned(), "a folder, or a glob such as \"photos/*.jpg\"")];
-    let [height, width] = geometry.size.map(|side| side.unwrap_or(224));
-    if ![height, width].iter().all(|side| (8..=16384).contains(side)) {
-        return None;
-    }
-    let is_imagenet = (height, width, geometry.channels) == (224, 224, 3);
-    if is_imagenet {
-        lines.push(("resize = 256".into(), "the shorter side, or [height, width]"));
-        lines.push(("crop = 224".into(), "the centre to keep"));
-    } else {
-        lines.push((format!("resize = [{height}, {width}]"), "height and width; one number is the shorter side"));
-    }
-    if input.dtype.is_float() {
-        let (mean, std, comment) = match entry.format {
-            Format::Onnx if is_imagenet => {
-                ("[0.485, 0.456, 0.406]", "[0.229, 0.224, 0.225]", "ImageNet's values: use those of your training")
-            }
-            _ => ("0.0", "1.0", "this gives 0..1: use the values of your training"),
-        };
-        lines.push((format!("mean = {mean}"), "the input is (pixel / 255 - mean) / std"));
-        lines.push((format!("std = {std}"), comment));
-    }
-    if !others.is_empty() {
-        lines.push(("fill = { pixel_mask = 1 }".into(), "every pixel counts"));
-    }
-    Some(lines)
+    let has_sides = geometry.size.iter().flatten().all(|side| (8..=16384).contains(side));
+    let has_axes = input.rank() == Some(4) || input.rank() == Some(3) && geometry.size.iter().all(Option::is_some);
+    (has_sides && has_axes && others.iter().all(|other| other.name == "pixel_mask")).then_some(geometry)
 }
 
-fn arrays(entry: &Entry) -> Lines {
-    vec![match entry.inputs.len() {
-        1 => ("arrays = \"samples.npy\"".into(), "from numpy.save; the first axis counts samples"),
-        _ => {
-            ("arrays = \"samples.npz\"".into(), "from numpy.savez, named as the inputs; the first axis counts samples")
+/// The `[[calibration]]` table.
+#[derive(Default)]
+struct Table {
+    lines: Vec<String>,
+    blanks: Vec<&'static str>,
+}
+
+impl Table {
+    fn set(&mut self, key: &str, value: impl Serialize, note: &str) {
+        self.lines.push(commented(&format!("{key} = {}", written(value)), note));
+    }
+
+    fn blank(&mut self, key: &'static str) {
+        self.set(key, BLANK, hint(key).unwrap_or_default());
+        self.blanks.push(key);
+    }
+
+    fn set_or_blank(&mut self, key: &'static str, value: Option<impl Serialize>, note: &str) {
+        match value {
+            Some(value) => self.set(key, value, note),
+            None => self.blank(key),
         }
-    }]
+    }
+
+    fn text(&mut self, entry: &Entry, tokenizer: Option<String>) {
+        self.blank("text");
+        self.set_or_blank("tokenizer", tokenizer, "found beside the network");
+        let ids = entry.inputs.iter().find(|input| Role::of(&input.short_name).is_none_or(|role| role == Role::Ids));
+        match ids.and_then(|ids| ids.size(ids.rank()?.checked_sub(1)?)) {
+            Some(length) => self.set("length", length, "the input's own, reached by truncating and padding"),
+            None => self.lines.push(commented("# length = 128", "truncates and pads; else each text keeps its length")),
+        }
+    }
+
+    fn images(&mut self, entry: &Entry, geometry: &Geometry, known: &Preprocessing) {
+        let origin = &format!("from {}", known.origin);
+        self.blank("images");
+        match (known.resize, geometry.size) {
+            (Some(resize), _) => self.set("resize", resize, origin),
+            (None, [Some(height), Some(width)]) => {
+                self.set("resize", Size::HeightWidth([height, width]), "the input's size; remove to crop, not stretch");
+            }
+            (None, _) => self.blank("resize"),
+        }
+        known.crop.into_iter().for_each(|crop| self.set("crop", crop, origin));
+        known.interpolation.into_iter().for_each(|filter| self.set("interpolation", filter, origin));
+        if geometry.channels > 1 {
+            self.set_or_blank("channel-order", known.channel_order, origin);
+        }
+        // An integer input takes pixels as they are.
+        if entry.inputs[0].dtype.is_float() {
+            if known.scale.is_none() {
+                self.lines.extend(PIXEL_SCALES.lines().map(comment));
+            }
+            let scale = known.scale.as_ref();
+            self.set_or_blank("divide", scale.map(|scale| shortest(scale.divide)), origin);
+            self.set_or_blank("mean", scale.map(|scale| per_channel(&scale.mean)), origin);
+            self.set_or_blank("std", scale.map(|scale| per_channel(&scale.std)), origin);
+        }
+        if entry.inputs.len() > 1 {
+            self.lines.push(commented("fill = { pixel_mask = 1 }", "every pixel counts"));
+        }
+    }
+
+    fn arrays(&mut self, entry: &Entry) {
+        self.blank("arrays");
+        if entry.inputs.len() > 1 {
+            self.lines.push(comment("Save them with numpy.savez, each array under its input's name."));
+        }
+    }
+
+    fn arrays_or_images(&mut self, entry: &Entry, geometry: &Geometry) {
+        self.arrays(entry);
+        let mut images = Self::default();
+        images.images(entry, geometry, &Preprocessing::default());
+        self.lines.push(format!("\n{}", comment("If the input is an image, these lines can replace `arrays`:")));
+        self.lines.extend(images.lines.iter().map(|line| comment(line)));
+    }
+}
+
+fn written(value: impl Serialize) -> String {
+    toml::Value::try_from(value).expect("plain data serializes").to_string()
+}
+
+/// The number with the digits that a float32 needs, and not those of its nearest float64.
+fn shortest(number: f32) -> f64 {
+    number.to_string().parse().expect("a printed number parses")
+}
+
+fn per_channel(numbers: &[f32]) -> toml::Value {
+    match numbers.iter().all_equal_value() {
+        Ok(&all) => shortest(all).into(),
+        Err(_) => numbers.iter().copied().map(shortest).collect_vec().into(),
+    }
+}
+
+/// Names in a comment cannot end it.
+fn comment(text: &str) -> String {
+    format!("# {}", text.replace(char::is_control, " "))
+}
+
+fn commented(line: &str, note: &str) -> String {
+    format!("{line:<31} {}", comment(note))
 }

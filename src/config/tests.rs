@@ -7,10 +7,8 @@ use miette::Diagnostic;
 use super::shape::ROOT;
 use super::*;
 use crate::data::tests::mutated;
-use crate::ir::{Builder, Format};
 use crate::scheme::Scheme;
 use crate::settings::{Effort, InputId, Method};
-use crate::tensor::DType;
 
 const SMALLEST: &str = "[network]\npath = 'net.onnx'\n[export]\npath = 'out.onnx'\n";
 const BASE: &str = r#"
@@ -184,31 +182,6 @@ fn damaged_text_causes_no_panic_and_every_error_can_be_shown() {
         placed += usize::from(loaded.err().and_then(|error| place(&error)).is_some());
     }
     assert!(placed > 750, "{placed}");
-}
-
-#[test]
-fn a_starter_loads_and_fits_the_inputs() {
-    let cases: [(_, _, &[_], &[_], _); _] = [
-        (Format::Onnx, DType::F32, &["x"], &[1, 3, 224, 224], "crop = 224"),
-        (Format::Onnx, DType::U8, &["x\n[y]"], &[1, 1, 28, 32], "resize = [28, 32]"),
-        (Format::Tflite, DType::F32, &["x"], &[1, 96, 96, 3], "int8.tflite"),
-        (Format::Onnx, DType::I64, &["input_ids", "attention_mask"], &[1, 32], "length = 32"),
-        (Format::Onnx, DType::F32, &["x"], &[1, 80, 3000], "samples.npy"),
-        (Format::Onnx, DType::F32, &["a", "b"], &[1, 3, 8, 8], "samples.npz"),
-    ];
-    let folder = Folder::new();
-    let name = "l'été #1";
-    fs::write(folder.path(name), "").unwrap();
-    for (format, dtype, inputs, shape, line) in cases {
-        let mut builder = Builder::new(17);
-        builder.network.format = format;
-        for input in inputs {
-            builder.input(input, dtype, shape);
-        }
-        let text = starter(&builder.finish(&[]), Path::new(name));
-        assert!(text.contains(line), "{text}");
-        assert_eq!(folder.load(&text, &[]).unwrap().network, folder.path(name));
-    }
 }
 
 fn manual(page: &str) -> String {

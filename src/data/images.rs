@@ -30,6 +30,8 @@ pub struct Images {
 pub struct Geometry {
     pub layout: Layout,
     pub channels: usize,
+    /// Otherwise three are assumed.
+    pub has_fixed_channels: bool,
     /// The height and width, where the network fixes them.
     pub size: [Option<u32>; 2],
     has_batch_axis: bool,
@@ -65,6 +67,7 @@ impl Geometry {
             Some(Self {
                 layout,
                 channels,
+                has_fixed_channels: input.size(channel_axis).is_some(),
                 size: spatial(height_axis),
                 has_batch_axis: rank == 4,
                 has_channel_axis: true,
@@ -79,8 +82,14 @@ impl Geometry {
         if rank == 4 {
             return first_with(None).or_else(|| first_with(Some(3)));
         }
-        let grey =
-            Self { layout: Layout::Nchw, channels: 1, size: spatial(1), has_batch_axis: true, has_channel_axis: false };
+        let grey = Self {
+            layout: Layout::Nchw,
+            channels: 1,
+            has_fixed_channels: true,
+            size: spatial(1),
+            has_batch_axis: true,
+            has_channel_axis: false,
+        };
         first_with(None).or(Some(grey))
     }
 

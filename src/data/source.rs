@@ -56,6 +56,9 @@ pub struct Source {
     /// For evaluation: a CSV of `file,label` rows for images, an array's name or a `.npy` file for
     /// arrays, a column for text.
     pub labels: Option<Column>,
+    /// The keys that are still to be filled in, in the order in which they are written.
+    #[serde(skip)]
+    pub blanks: Vec<String>,
 }
 
 /// A size in pixels.

@@ -5,6 +5,7 @@ mod field;
 mod infer;
 mod names;
 mod order;
+pub mod properties;
 mod read;
 mod side_files;
 mod tensor;

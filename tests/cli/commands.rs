@@ -78,20 +78,6 @@ fn inspect_gives_tflite_weights_the_type_that_the_file_stores() {
 }
 
 #[test]
-fn init_points_at_the_network_and_never_overwrites() {
-    let project = Project::small();
-    project.quantline(&["init", "net.onnx"]).exits(0).prints("quantline run net.toml");
-    project.quantline(&["plan", "net.toml"]).exits(0);
-    project.quantline(&["init", "net.onnx", "-o", "deep/er/p.toml"]).exits(0);
-    project.quantline(&["plan", "deep/er/p.toml"]).exits(0);
-    let earlier = project.files();
-    for taken in ["a.toml", "net.onnx"] {
-        project.quantline(&["init", "net.onnx", "--output", taken]).exits(2).complains("exists already");
-    }
-    assert!(project.files() == earlier);
-}
-
-#[test]
 fn schema_completions_and_help_print() {
     let project = Project::empty();
     assert!(project.quantline(&["schema"]).exits(0).json()["properties"]["network"].is_object());

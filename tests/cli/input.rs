@@ -102,18 +102,6 @@ fn a_stage_blames_the_layer_that_holds_the_key() {
 }
 
 #[test]
-fn a_starter_plans_before_its_samples_exist_and_runs_after() {
-    for network in ["fashion/fashion.onnx", "fashion/fashion.tflite"] {
-        let project = Project::examples();
-        project.quantline(&["init", network, "--output", "p.toml"]).exits(0);
-        project.quantline(&["plan", "p.toml"]).exits(0);
-        project.quantline(&["run", "p.toml"]).exits(2).complains("images does not exist");
-        project.write("images/one.PNG", project.bytes("fashion/pictures/00.png"));
-        project.quantline(&[&["run", "p.toml"][..], &FAST].concat()).exits(0);
-    }
-}
-
-#[test]
 fn renamed_images_and_stray_files_leave_the_snapshot_matching() {
     let project = Project::examples();
     project.write("p.toml", format!("{HEAD}[[calibration]]\nimages = \"fashion/pictures\"\ndivide = 1\n"));

@@ -17,6 +17,7 @@ mod cache;
 mod commands;
 mod examples;
 mod faults;
+mod init;
 mod input;
 
 mod review;

@@ -5,15 +5,21 @@ mod batch;
 pub mod blanks;
 mod entry;
 mod files;
+mod geometry;
+#[cfg(feature = "images")]
 mod images;
 mod labels;
 mod manifest;
 mod npy;
+#[cfg(feature = "images")]
 mod picture;
+mod role;
 mod source;
 mod store;
 mod table;
+#[cfg(feature = "tokenizers")]
 mod text;
+#[cfg(feature = "tokenizers")]
 mod tokens;
 
 use std::path::PathBuf;
@@ -26,10 +32,10 @@ use crate::ir::{GraphId, Network};
 use crate::sample::{Sample, Samples};
 pub use entry::{Entry, conform};
 pub use files::{has_extension, open as open_file, read_text, relative_to};
-pub use images::Geometry;
+pub use geometry::Geometry;
+pub use role::Role;
 use source::SourceKind;
 pub use source::{ChannelOrder, Interpolation, Numbers, Size, Source};
-pub use tokens::Role;
 
 /// The most samples in one source.
 const MAX_SAMPLES: usize = 10_000_000;
@@ -134,8 +140,14 @@ fn scan(source: &Source, table: &str, all: &[Entry]) -> Result<(Box<dyn Reader>,
         entry::named(all, source.signature.as_deref()).map_err(|error| error.at_key(format!("{table}.signature")))?;
     let (kind, path) = source.check(table)?;
     let reader: Box<dyn Reader> = match kind {
+        #[cfg(not(feature = "images"))]
+        SourceKind::Images => bail!("this quantline reads no images: it was built without the feature `images`"),
+        #[cfg(feature = "images")]
         SourceKind::Images => Box::new(images::Images::open(path, source, table, entries)?),
         SourceKind::Arrays => Box::new(arrays::Arrays::open(path, source, table, entries)?),
+        #[cfg(not(feature = "tokenizers"))]
+        SourceKind::Text => bail!("this quantline reads no text: it was built without the feature `tokenizers`"),
+        #[cfg(feature = "tokenizers")]
         SourceKind::Text => Box::new(text::Text::open(path, source, table, entries)?),
         SourceKind::Manifest => Box::new(manifest::Manifest::open(path, entries)?),
     };

@@ -27,6 +27,9 @@
 //! # Ok::<(), quantline::Error>(())
 //! ```
 
+// Readers of files and other parts serve only the command line. The full build is the one that finds dead code.
+#![cfg_attr(not(all(feature = "cli", feature = "images", feature = "tokenizers")), allow(dead_code, unused_imports))]
+
 // In the order of their layers: each module imports only from those above it.
 mod error;
 mod progress;
@@ -54,9 +57,13 @@ mod transform;
 mod weights;
 mod stages;
 mod quantizer;
+#[cfg(feature = "cli")]
 mod config;
+#[cfg(feature = "cli")]
 mod report;
+#[cfg(feature = "cli")]
 mod pipeline;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 #[cfg(any(test, fuzzing))]

@@ -124,7 +124,7 @@ fn read_normalization(tensor: Table<'_>) -> Result<Option<Normalization>> {
     Ok(None)
 }
 
-/// The function from real numbers to a value's codes, if it holds codes.
+/// The function from real numbers to a value's codes, not yet rounded, if it holds codes.
 fn coding(value: &Value) -> Option<impl Fn(f32) -> f32> {
     let (lowest, highest) = match value.dtype? {
         DType::U8 => (0.0, 255.0),
@@ -135,7 +135,7 @@ fn coding(value: &Value) -> Option<impl Fn(f32) -> f32> {
     };
     let quantization = quantization(value)?;
     let (scale, offset) = (*quantization.scales.first()?, *quantization.offsets.first()? as f32);
-    Some(move |real: f32| (real / scale + offset).round().clamp(lowest, highest))
+    Some(move |real: f32| (real / scale + offset).clamp(lowest, highest))
 }
 
 /// Gives the `stats` of inputs and outputs that have become integers in codes, as the metadata tools do.
@@ -151,10 +151,14 @@ fn with_stats_in_codes(network: &Network, data: Bytes) -> Result<Vec<u8>> {
             continue;
         };
         let mut builder = FlatBufferBuilder::new();
-        let bounds = [stats.vector::<f32>(0)?, stats.vector(1)?];
-        let bounds = bounds.map(|reals| builder.create_vector(&reals.into_iter().map(&code).collect_vec()));
+        let mut bounds = Vec::new();
+        // The maximum, then the minimum. Rounding outwards keeps them bounds.
+        for (slot, round) in (0..).zip([f32::ceil, f32::floor]) {
+            let codes = stats.vector::<f32>(slot)?.into_iter().map(&code).map(round).collect_vec();
+            bounds.extend((!codes.is_empty()).then(|| (slot, builder.create_vector(&codes))));
+        }
         let table = builder.start_table();
-        for (slot, bound) in (0..).zip(bounds) {
+        for (slot, bound) in bounds {
             builder.push_slot_always(field_index_to_field_offset(slot), bound);
         }
         let table = builder.end_table(table);

@@ -122,14 +122,12 @@ fn a_normalization_that_no_range_stands_for_is_an_error() {
 
 #[test]
 fn stats_follow_a_change_of_type_and_the_normalization_stays() {
-    for (dtype, offset, codes) in [(DType::U8, 127, [0.0, 255.0]), (DType::I8, 0, [-128.0, 127.0])] {
+    for (dtype, offset, codes) in [(DType::U8, 128, [0.0, 255.0]), (DType::I8, 0, [-128.0, 127.0])] {
         let (mut network, input) = described(IMAGE, &[127.5], &[127.5]);
         assert_eq!(stats(&rewritten(&network)), [[-1.0, 1.0]; 2]);
         make_codes(&mut network[input], dtype, offset);
         let written = rewritten(&network);
-        let [least, greatest] = stats(&written)[0];
-        assert!((least - codes[0]).abs() <= 1.0 && (greatest - codes[1]).abs() <= 1.0, "{least}..{greatest}");
-        assert_eq!(stats(&written)[1], [-1.0, 1.0]);
+        assert_eq!(stats(&written), [codes, [-1.0, 1.0]]);
         assert_eq!(content(&written, written.main().inputs[0]).unwrap(), content(&network, input).unwrap());
         assert_eq!(stats(&rewritten(&written)), stats(&written), "codes are not converted again");
     }

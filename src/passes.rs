@@ -12,6 +12,7 @@ mod opset;
 mod padding;
 mod patch;
 mod reshapes;
+mod shapes;
 mod sweep;
 mod transposes;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use crate::settings::Optimize;
 pub use constants::FoldedConstants;
 pub use conversions::cast_type;
 pub use opset::upgrade_opset;
+pub use shapes::fix_input_shapes;
 use sweep::{Rule, sweep};
 
 /// One sweep does nearly everything. Later ones use the shapes that it revealed and the readers that it removed.

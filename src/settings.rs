@@ -1,5 +1,6 @@
 //! What to do to a network: the tables of a pipeline file that name no file.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -78,6 +79,9 @@ table! {
         merge_means: bool = true,
         /// Cancel type conversions that undo each other.
         cancel_conversions: bool = true,
+        /// Sizes for the open axes of an ONNX network's inputs: each input's whole shape, by its name.
+        #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+        input_shapes: BTreeMap<String, Vec<usize>> = BTreeMap::new(),
     }
 }
 

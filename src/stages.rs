@@ -46,6 +46,7 @@ pub fn optimize(mut network: Network, settings: &Settings) -> Result<Optimized> 
     let target = Target::resolve(settings.quantize.target.as_deref(), network.format)?;
     plan::validate(settings, &target)?;
     refuse_quantized(&network)?;
+    passes::fix_input_shapes(&mut network, &settings.optimize.input_shapes)?;
     let mut rewrites = Vec::new();
     if network.format == Format::Onnx {
         rewrites.extend(passes::upgrade_opset(&mut network, PER_CHANNEL_OPSET)?);

@@ -1,7 +1,7 @@
 //! Carries a plan out on a copy of the network: for export, or for simulation. It decides nothing.
 
 pub mod edges;
-pub mod half;
+mod half;
 mod onnx;
 mod simulate;
 pub mod tflite;

@@ -80,8 +80,3 @@ pub fn optimize(
     }
     Ok(rewrites.into_iter().filter(|rewrite| !rewrite.nodes.is_empty()).collect())
 }
-
-/// Removes the Casts that change nothing or undo each other, and touches nothing else.
-pub fn remove_needless_casts(network: &mut Network) {
-    sweep(network, &[&[identities::remove_cast, conversions::cancel]], &|_| false, &FoldedConstants::default());
-}

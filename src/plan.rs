@@ -8,8 +8,12 @@ mod layers;
 mod masks;
 mod placement;
 pub mod ranges;
+mod refusals;
 mod solve;
 mod tail;
+#[cfg(test)]
+pub mod tests;
+mod workarounds;
 pub mod weights;
 mod requests;
 
@@ -20,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::format::tflite;
 use crate::ir::{Format, Linear, Network, Node, NodeId, ValueId, Wiring};
-use crate::scheme::{Params, Range, Scheme};
+use crate::scheme::{Params, Range, Rounding, Scheme};
 use crate::settings::{Activations, Settings, Strategy};
 use crate::target::{BiasType, Target};
 pub use requests::validate;
@@ -45,6 +49,14 @@ pub struct Plan {
     pub absorbed: BTreeMap<ValueId, ValueId>,
     /// Input slots of a fused float pattern that must all read one copy of the dequantized value.
     pub shared_reads: BTreeSet<(NodeId, usize)>,
+    /// Float outputs that get an Identity, so that the runtime cannot move a later rounding in front of them.
+    pub shielded_outputs: BTreeSet<ValueId>,
+    /// Nodes whose result goes through a copy, so that the runtime cannot merge them with a later rounding.
+    pub isolated: BTreeSet<NodeId>,
+    /// Pools over a whole feature map that are written as a mean, whose output has a scale of its own.
+    pub means: BTreeSet<NodeId>,
+    /// The entries' inputs and outputs that become float16.
+    pub half_ends: BTreeSet<ValueId>,
     /// Ranges that overrides set. Such a tensor is called pinned.
     pub pins: BTreeMap<ValueId, RangeOverride>,
     /// Nodes whose scheme or activations an override sets, or that touch a tensor whose range one sets.
@@ -88,6 +100,12 @@ pub struct Layer {
     pub keeps_signs: bool,
     /// The runtime turns its weights into floats as it loads the network, so it runs just as the float layer does.
     pub is_folded: bool,
+    /// How its kernel rounds a float input at each inference.
+    pub input_rounding: Option<Rounding>,
+    /// Its kernel scales the sums in fixed point, and so rounds twice.
+    pub rounds_twice: bool,
+    /// The largest factor from sums to output codes that its kernel takes.
+    pub largest_multiplier: Option<f32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -112,7 +130,7 @@ pub struct RangeOverride {
     pub index: usize,
 }
 
-/// What measuring has taught, beyond the settings.
+/// What calibration and the search add to the settings.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Constraints {
     /// Values that no sample reached, or that never held a finite number.
@@ -159,8 +177,11 @@ impl Plan {
         context.tail = tail::find(&context, settings.quantize.scheme.is_some());
         let mut plan = Self { pins: requests.pins.clone(), preserve_type, ..Self::default() };
         (plan.overridden, plan.overridden_bits) = (requests.overridden.clone(), requests.overridden_bits.clone());
-        plan.nodes = placement::decide(&context)?;
-        encodings::assign(&context, &mut plan);
+        plan.nodes = placement::decide(&context);
+        encodings::assign(&context, &mut plan)?;
+        refusals::check(&context, &plan)?;
+        half::assign(&context, &mut plan);
+        workarounds::apply(&context, &mut plan);
         plan.layers = layers::decide(&context, &plan);
         Ok(plan)
     }

@@ -51,6 +51,11 @@ pub enum Rounding {
     Fixed(Params),
     /// As `Fixed`, to 8 bits over the own extent of each run of so many elements, or of the whole tensor.
     Runtime(Option<usize>),
+    /// To symmetric 8 bits over the own extent of each block of `size` elements, in rows of `width`.
+    Blocks { width: usize, size: usize },
+    /// The first of a fixed-point kernel's two roundings. It has the effect of moving each value away from zero, by the
+    /// amount that a second input gives for each channel.
+    FixedPoint,
     /// To half precision and back.
     Half,
 }
@@ -88,6 +93,12 @@ impl Range {
 }
 
 impl Scheme {
+    /// Whether values are stored as codes with a scale, which needs a range. The codes need not be integers.
+    pub(crate) fn is_quantized(self) -> bool {
+        !matches!(self, Self::Float16 | Self::Float32)
+    }
+
+    /// Whether the codes are evenly spaced integers.
     pub(crate) fn is_integer(self) -> bool {
         !self.dtype().is_float()
     }

@@ -5,7 +5,8 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::error::{Error, InFile, Result, nearest};
-use crate::ir::{Format, Node};
+use crate::ir::operators::forms::Form;
+use crate::ir::{Format, Network, Node};
 use crate::scheme::{Params, Scheme};
 use crate::settings::{Activations, Granularity};
 
@@ -52,12 +53,54 @@ pub struct Target {
     /// The runtime folds a Cast and Mul of constants as it loads, but runs a DequantizeLinear at each inference.
     #[serde(default)]
     pub folds_cast_weights: bool,
+    /// The runtime moves a QuantizeLinear up through a Transpose, even where that rounds an output of the network.
+    #[serde(default)]
+    pub hoists_quantize: bool,
+    /// What gives wrong values if the runtime merges it with a QuantizeLinear after it.
+    #[serde(default)]
+    pub isolated: Vec<Usage>,
+    /// Operators that give wrong values if the runtime merges them with a signed QuantizeLinear after them.
+    #[serde(default)]
+    pub isolated_when_signed: Vec<String>,
+    /// Dense layers on float inputs and weights of 4 bits or in blocks round their input to 8 bits, block by block.
+    #[serde(default)]
+    pub rounds_input_blocks: bool,
+    /// Layers scale their sums in fixed point, which rounds twice. Only for formats with the channels last.
+    #[serde(default)]
+    pub rounds_twice: bool,
+    /// The largest factor from a layer's sums to its 8-bit output codes. At least 255.
+    #[serde(default)]
+    pub largest_multiplier: Option<f32>,
+    /// Every axis of the inputs must have a fixed size.
+    #[serde(default)]
+    pub fixed_shapes: bool,
+    /// What it cannot run, or runs wrongly, in any type.
+    #[serde(default)]
+    pub unsupported: Vec<Usage>,
+    /// Beside integer layers, what is not integer computes in float16.
+    #[serde(default)]
+    pub half_fallback: bool,
+    /// A uint8 image input gets raw pixels, so its range follows from the normalization in the file's metadata.
+    #[serde(default)]
+    pub raw_pixels: bool,
     pub activations: Vec<Activations>,
     pub weight_bits: Vec<u8>,
     pub granularities: Vec<Granularity>,
     /// The block sizes that it runs; empty for any.
     #[serde(default)]
     pub block_sizes: Vec<usize>,
+    /// A block must divide the width. Other layers get a scale per channel.
+    #[serde(default)]
+    pub whole_blocks: bool,
+    /// Layers that get a scale per channel when blocks are asked for.
+    #[serde(default)]
+    pub no_blocks: Vec<String>,
+    /// Only 4-bit weights come in blocks.
+    #[serde(default)]
+    pub blocks_need_four_bit: bool,
+    /// The granularities that 4-bit weights can have, if not all. Other layers keep 8 bits.
+    #[serde(default)]
+    pub four_bit_granularities: Option<Vec<Granularity>>,
     /// Blocks may have a zero point.
     #[serde(default)]
     pub block_zero_points: bool,
@@ -97,6 +140,12 @@ pub struct Target {
     /// Operators whose weights have one scale for all channels.
     #[serde(default)]
     pub per_tensor_weights: Vec<String>,
+    /// Operators for which that holds if they have groups.
+    #[serde(default)]
+    pub per_tensor_grouped: Vec<String>,
+    /// Operators for which that holds if the file has metadata for MediaPipe Tasks.
+    #[serde(default)]
+    pub per_tensor_with_metadata: Vec<String>,
     /// Schemes whose kernels take only 8-bit weights, with one scale for all channels.
     #[serde(default)]
     pub per_tensor_schemes: Vec<Scheme>,
@@ -142,6 +191,22 @@ pub enum BiasType {
     Int64,
 }
 
+/// Some operators, in any form or in just one.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Usage {
+    pub ops: Vec<String>,
+    pub form: Option<Form>,
+    /// What works in its place, for the error message.
+    pub instead: Option<String>,
+}
+
+impl Usage {
+    pub fn covers(&self, network: &Network, node: &Node) -> bool {
+        self.ops.contains(&node.op) && self.form.is_none_or(|form| form.fits(network, node))
+    }
+}
+
 /// An output scale that a kernel dictates.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -182,6 +247,9 @@ impl Target {
         if target.schemes.is_empty() || !target.fixed_outputs.iter().all(usable) {
             return Err("a target needs at least one scheme, and fixed scales above zero").in_file(written);
         }
+        if target.largest_multiplier.is_some_and(|largest| largest.is_nan() || largest < 255.0) {
+            return Err("`largest-multiplier` must be at least 255, or it would change results").in_file(written);
+        }
         Ok(Self { name, ..target })
     }
 
@@ -196,7 +264,7 @@ impl Target {
 
     /// Whether a node can compute in float32 without leaving the device.
     pub fn has_float_kernels(&self) -> bool {
-        !self.integer_only && !self.raise_to.is_some_and(Scheme::is_integer)
+        !self.integer_only && !self.raise_to.is_some_and(Scheme::is_quantized)
     }
 
     /// Whether a layer can compute in floats on weights that are stored as integers.

@@ -40,6 +40,8 @@ impl Op {
         }
         match (node.domain.as_str(), node.rounding()) {
             (OWN_DOMAIN, Some(Rounding::Fixed(params))) => Self::Unary(Unary::Round(params)),
+            (OWN_DOMAIN, Some(Rounding::Blocks { .. })) => Self::Native(elementwise::round_in_blocks),
+            (OWN_DOMAIN, Some(Rounding::FixedPoint)) => Self::Native(elementwise::move_from_zero),
             (OWN_DOMAIN, Some(Rounding::Half)) => Self::Unary(Unary::Half),
             (OWN_DOMAIN, Some(Rounding::Runtime(_))) => Self::Native(elementwise::round_to_own_extent),
             ("", _) => unary(network, node)

@@ -1,5 +1,6 @@
 //! The operator table: what each operator is, in terms that do not depend on the format.
 
+pub mod forms;
 pub mod onnx;
 pub mod tflite;
 

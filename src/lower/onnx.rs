@@ -1,9 +1,10 @@
 //! ONNX's QDQ form: QuantizeLinear and DequantizeLinear around float operators, which runtimes fuse.
 
+mod half;
+
 use std::collections::{BTreeSet, HashMap};
 
 use super::edges::{self, Dialect, Draft};
-use super::half;
 use crate::error::Result;
 use crate::format::onnx::dtype_code;
 use crate::ir::{Attribute, Linear, Network, Node, NodeId, Value, ValueId, Wiring};
@@ -32,43 +33,39 @@ struct Qdq<'a> {
     copies: HashMap<ValueId, ValueId>,
     /// Zero points of symmetric weights, by their type and shape. Integer layers share them.
     zeros: HashMap<(DType, Vec<usize>), ValueId>,
+    halves: half::Halves,
 }
 
 pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, target: &Target) -> Result<Network> {
     let wiring = Wiring::new(network);
     let is_needless = |(&unclamped, &clamped): (&ValueId, &ValueId)| {
-        let params = quantization[plan.stored[&clamped]];
-        let bounds = network.clamp_bounds(wiring.writer(clamped)?)?;
-        ((params.quantize(bounds.min), params.quantize(bounds.max)) == params.scheme.codes()).then_some(unclamped)
+        let clamp = wiring.writer(clamped)?;
+        // A runtime that only emulates a scheme may drop its conversions, and with them their limits.
+        let is_emulated = target.emulated_schemes.contains(&plan.compute(clamp).scheme()?);
+        (quantization.saturates_like(network, plan, clamp) && !is_emulated).then_some(unclamped)
     };
     let needless_clamps = plan.absorbed.iter().filter_map(is_needless).collect();
-    let (scales, codes, biases, copies, zeros) = Default::default();
-    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases, copies, zeros };
+    let (scales, codes, biases, copies, zeros, halves) = Default::default();
+    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases, copies, zeros, halves };
     let mut lowered = edges::rewrite(network, plan, &mut qdq);
-    if !plan.encodings.is_empty() {
-        shield_outputs(&mut lowered);
+    shield_outputs(&mut lowered, plan);
+    // The QNN provider leaves a GELU among nameless nodes to the CPU. Short names keep the file small.
+    for node in lowered.graphs.iter_mut().flat_map(|graph| &mut graph.nodes).filter(|node| node.name.is_empty()) {
+        node.name = format!("n{}", node.id.0);
     }
 
     let is_narrow = |layer: &Layer| layer.form.bits == 4 || layer.form.granularity == Granularity::Block;
     let is_wide = plan.encodings.iter().any(|encoding| encoding.scheme.is_16_bit_integer());
-    let halves: BTreeSet<_> = network.nodes().filter(|n| plan.compute(n) == Compute::Half).map(|n| n.id).collect();
-    if !halves.is_empty() {
-        half::convert(&mut lowered, &halves, plan.preserve_type)?;
-    }
     if is_wide || plan.layers.values().any(is_narrow) {
         upgrade_opset(&mut lowered, WIDE_OPSET)?;
     }
     Ok(lowered)
 }
 
-/// ONNX Runtime moves a QuantizeLinear up through a Transpose, and so rounds and clips an output of the
-/// network that the Transpose reads. It leaves one alone that stands behind an Identity.
-fn shield_outputs(network: &mut Network) {
+fn shield_outputs(network: &mut Network, plan: &Plan) {
     let main = network.entries[0];
     for (position, output) in network[main].outputs.clone().into_iter().enumerate() {
-        let is_transposed =
-            network[main].nodes.iter().any(|node| node.is("Transpose") && node.input(0) == Some(output));
-        if is_transposed && network[output].is_f32() && !network[main].inputs.contains(&output) {
+        if plan.shielded_outputs.contains(&output) {
             let copy = network.add_value(network[output].clone());
             network.hand_over_name(output, copy, "inner");
             let identity = network.make_node("Identity", &[output], &[copy]);
@@ -78,7 +75,7 @@ fn shield_outputs(network: &mut Network) {
     }
 }
 
-/// Only with sizes that it knows does the runtime merge such a product with its bias.
+/// Whether a MatMul has batch axes of fixed size. Only then does the runtime merge it with its bias into a Gemm.
 fn is_fixed_batched_product(network: &Network, node: &Node) -> bool {
     let is_fixed = |&value: &ValueId| network[value].shape.iter().flatten().all(|size| size.fixed().is_some());
     let is_batched = |product: &ValueId| node.is("MatMul") && network[*product].rank().is_some_and(|rank| rank > 2);
@@ -93,7 +90,7 @@ fn constant(draft: &mut Draft, after: ValueId, suffix: &str, tensor: Tensor) -> 
     draft.network.add_constant(name, tensor)
 }
 
-/// Lays a node whose one output, of a shape that we need not know, is named after another value.
+/// Appends a node whose one output, of a shape that we need not know, is named after another value.
 fn compute(draft: &mut Draft, op: &str, inputs: &[ValueId], (after, suffix): (ValueId, &str), dtype: DType) -> ValueId {
     let output = draft.network.add_value(Value::new(format!("{}_{suffix}", draft.network[after].name), dtype));
     let node = draft.emit(op, inputs, &[output]);
@@ -247,7 +244,7 @@ impl Qdq<'_> {
         Some(floats)
     }
 
-    /// Looks codes and scales up apart, so that no runtime turns the whole table into floats.
+    /// Looks up codes and scales separately, so that no runtime turns the whole table into floats.
     fn table(&mut self, draft: &mut Draft, mut node: Node, layer: &Layer, output: ValueId) {
         let weights = &self.quantization.weights[&node.id];
         let scales = Tensor::from_vec([weights.steps.len(), 1], weights.steps.iter().map(|step| step.scale).collect());
@@ -279,7 +276,7 @@ impl Qdq<'_> {
             let [quantized, scale, zero] = Self::quantize_at_runtime(draft, input);
             let scales = compute(draft, "Mul", &[scale, weight_scales], (output, "scales"), DType::F32);
             let sums = compute(draft, "MatMulInteger", &[quantized, codes, zero], (output, "sums"), DType::I32);
-            draft.nodes.last_mut().into_iter().for_each(|laid| laid.name.clone_from(&node.name));
+            draft.nodes.last_mut().into_iter().for_each(|product| product.name.clone_from(&node.name));
             let floats = compute(draft, "Cast", &[sums], (output, "unscaled"), DType::F32);
             draft.emit("Mul", &[floats, scales], &[product]);
         } else {
@@ -329,6 +326,18 @@ impl Dialect for Qdq<'_> {
         input
     }
 
+    fn half_operand(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId {
+        self.halves.operand(draft, floats)
+    }
+
+    fn half_input(&mut self, draft: &mut Draft, input: ValueId) -> ValueId {
+        self.halves.input(draft, input)
+    }
+
+    fn half_output(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId {
+        self.halves.operand(draft, floats)
+    }
+
     fn fuses_clamp(&self, unclamped: ValueId) -> bool {
         self.needless_clamps.contains(&unclamped)
     }
@@ -349,6 +358,17 @@ impl Dialect for Qdq<'_> {
         }
         if let Some((slot, bias)) = self.biases.remove(&node.id) {
             node.set_input(slot, bias);
+        }
+        if self.plan.compute(&node) == Compute::Half {
+            return self.halves.node(draft, node);
+        }
+        if let Some(output) = node.output(0).filter(|_| self.plan.isolated.contains(&node.id)) {
+            // A runtime would remove an Identity, but keeps the maximum of a value and itself.
+            let inner = draft.derive(output, "inner", DType::F32);
+            node.outputs[0] = Some(inner);
+            draft.nodes.push(node);
+            draft.emit("Max", &[inner, inner], &[output]);
+            return;
         }
         let layer = self.plan.layers.get(&node.id);
         let ends = layer.and_then(|layer| Some((layer, [node.input(layer.linear.input_slot)?, node.output(0)?])));

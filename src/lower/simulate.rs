@@ -1,11 +1,13 @@
 //! Fake quantization: a float network that computes what the quantized one will.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use rayon::prelude::*;
 
 use super::edges::{self, Dialect, Draft};
-use crate::ir::{Attribute, Format, Network, Node, NodeId, OWN_DOMAIN, ValueId};
+use super::half::to_half;
+use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ValueId};
+use crate::plan::weights::WeightParams;
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::Rounding;
 use crate::tensor::{DType, Tensor};
@@ -61,42 +63,30 @@ impl Simulation {
         let restored = plan.layers.par_iter().filter_map(restore).collect();
         let mut simulator =
             Simulator { plan, quantization, is_on, restored, layers: BTreeMap::new(), biases: HashMap::new() };
-        let mut draft = Draft { network: edges::rewrite(network, plan, &mut simulator), nodes: Vec::new() };
-        let is_half = |node: &&Node| plan.compute(node) == Compute::Half && is_on(Noise::Node(node.id));
-        round_half_outputs(&mut draft, &network.nodes().filter(is_half).flat_map(Node::output_values).collect());
-        Self { network: draft.network, layers: simulator.layers }
+        Self { network: edges::rewrite(network, plan, &mut simulator), layers: simulator.layers }
     }
 }
 
-/// Half-precision values are rounded as they are read, and no node reads the network's outputs.
-fn round_half_outputs(draft: &mut Draft, halves: &HashSet<ValueId>) {
-    for entry in draft.network.entries.clone() {
-        for (position, output) in draft.network[entry].outputs.clone().into_iter().enumerate() {
-            if halves.contains(&output) && draft.network[output].is_f32() {
-                draft.network[entry].outputs[position] = round(draft, output, Rounding::Half);
-            }
-        }
-        draft.network[entry].nodes.append(&mut draft.nodes);
-    }
+/// Appends a rounding of `inputs[0]`.
+fn round_into(draft: &mut Draft, inputs: &[ValueId], rounded: ValueId, rounding: Rounding) {
+    let node = draft.emit("FakeQuantize", inputs, &[rounded]);
+    node.domain = OWN_DOMAIN.to_owned();
+    node.set_attribute("rounding", Attribute::Rounding(rounding));
 }
 
 fn round(draft: &mut Draft, value: ValueId, rounding: Rounding) -> ValueId {
     let rounded = draft.derive(value, "rounded", DType::F32);
-    let node = draft.emit("FakeQuantize", &[value], &[rounded]);
-    node.domain = OWN_DOMAIN.to_owned();
-    node.set_attribute("rounding", Attribute::Rounding(rounding));
+    round_into(draft, &[value], rounded, rounding);
     rounded
 }
 
 impl Simulator<'_> {
     fn layer(&mut self, draft: &mut Draft, node: &mut Node, weights: Tensor) {
-        let Layer { linear, bias_site, .. } = &self.plan.layers[&node.id];
+        let Layer { linear, bias_site, input_rounding, .. } = &self.plan.layers[&node.id];
         let weight = draft.network.add_constant("weights", weights);
         node.set_input(linear.weight_slot, weight);
-        if let (Compute::Runtime, Some(input)) = (self.plan.compute(node), node.input(linear.input_slot)) {
-            // LiteRT gives each row of a dense layer's input a range of its own.
-            let run = (draft.network.format == Format::Tflite && linear.window.is_none()).then(|| linear.columns());
-            node.set_input(linear.input_slot, round(draft, input, Rounding::Runtime(run)));
+        if let Some((rounding, input)) = input_rounding.zip(node.input(linear.input_slot)) {
+            node.set_input(linear.input_slot, round(draft, input, rounding));
         }
         let bias = bias_site.map(|(adder, slot)| {
             let bias = self.quantization.restored_bias(&draft.network, self.plan, node.id);
@@ -107,20 +97,34 @@ impl Simulator<'_> {
         self.layers.insert(node.id, SimulatedLayer { input: node.input(linear.input_slot), weight, bias });
     }
 
-    /// Rounds what a node reads to half precision.
-    fn half(draft: &mut Draft, mut node: Node) {
-        let exact = node.operator().map_or(&[][..], |operator| operator.f32_inputs);
-        for (_, input) in node.inputs.iter_mut().enumerate().filter(|(slot, _)| !exact.contains(slot)) {
-            let Some(value) = input.filter(|&value| draft.network[value].is_f32()) else { continue };
-            *input = Some(match &draft.network[value].constant {
-                Some(constant) => {
-                    let rounded = constant.cast(DType::F16).and_then(|half| half.cast(DType::F32));
-                    draft.network.add_constant("half", rounded.expect("floats convert"))
-                }
-                None => round(draft, value, Rounding::Half),
-            });
+    /// For each output channel, how far a fixed-point kernel's first rounding moves a result away from zero.
+    ///
+    /// The kernel multiplies a sum by a factor between 0.5 and 1 and rounds. It then shifts right and rounds again,
+    /// with ties away from zero, so a value within half a unit of the first rounding below a tie goes up too.
+    fn fixed_point_offsets(&self, node: &Node) -> Option<Tensor> {
+        self.plan.layers.get(&node.id).filter(|layer| layer.rounds_twice)?;
+        let input = self.quantization[self.plan.layer_input(node.id)?].scale;
+        let output = self.quantization[*self.plan.stored.get(&node.output(0)?)?].scale;
+        let offset = |step: &WeightParams| {
+            let shift = -((step.scale * input / output).log2().floor() + 1.0);
+            if shift > 0.0 { output * (-shift - 1.0).exp2() } else { 0.0 }
+        };
+        Some(Tensor::vector(self.quantization.weights[&node.id].steps.iter().map(offset).collect()))
+    }
+}
+
+/// Appends a node, and a rounding between it and each of its float32 results.
+fn with_rounded_results(draft: &mut Draft, mut node: Node, rounding: Rounding, parameter: Option<ValueId>) {
+    let mut pairs = Vec::new();
+    for output in node.outputs.iter_mut().flatten() {
+        if draft.network[*output].is_f32() {
+            let exact = draft.derive(*output, "exact", DType::F32);
+            pairs.push((exact, std::mem::replace(output, exact)));
         }
-        draft.nodes.push(node);
+    }
+    draft.nodes.push(node);
+    for (exact, output) in pairs {
+        round_into(draft, &Vec::from_iter([exact].into_iter().chain(parameter)), output, rounding);
     }
 }
 
@@ -146,6 +150,25 @@ impl Dialect for Simulator<'_> {
         self.quantize(draft, input, encoding)
     }
 
+    fn half_operand(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId {
+        match &draft.network[floats].constant {
+            Some(constant) => {
+                let rounded = to_half(constant).cast(DType::F32).expect("floats convert");
+                draft.network.add_constant("half", rounded)
+            }
+            None => round(draft, floats, Rounding::Half),
+        }
+    }
+
+    /// The executor takes float32 samples, which half nodes round as they read them.
+    fn half_input(&mut self, _: &mut Draft, input: ValueId) -> ValueId {
+        input
+    }
+
+    fn half_output(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId {
+        round(draft, floats, Rounding::Half)
+    }
+
     /// Rounding on both sides of a clamp gives what rounding after it does.
     fn fuses_clamp(&self, _: ValueId) -> bool {
         true
@@ -159,7 +182,11 @@ impl Dialect for Simulator<'_> {
             node.set_input(slot, bias);
         }
         if self.plan.compute(&node) == Compute::Half && (self.is_on)(Noise::Node(node.id)) {
-            return Self::half(draft, node);
+            return with_rounded_results(draft, node, Rounding::Half, None);
+        }
+        if let Some(offsets) = self.fixed_point_offsets(&node) {
+            let offsets = draft.network.add_constant("offsets", offsets);
+            return with_rounded_results(draft, node, Rounding::FixedPoint, Some(offsets));
         }
         draft.nodes.push(node);
     }

@@ -1,15 +1,14 @@
 //! TFLite's form: operators on integer tensors that carry their scales, with conversions only at the borders.
 
-mod half;
 mod layers;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use super::edges::{self, Dialect, Draft};
+use super::half::to_half;
 use crate::error::Result;
 use crate::format::tflite::{self, make_node, set_quantization};
-use crate::ir::operators::tflite::is_global_pool;
-use crate::ir::{Attribute, Network, Node, Value, ValueId, Wiring};
+use crate::ir::{Attribute, Kind, Network, Node, Value, ValueId, Wiring};
 use crate::plan::{Compute, EncodingId, Plan, Quantization};
 use crate::scheme::{Params, Scheme};
 use crate::target::Target;
@@ -20,7 +19,7 @@ struct Lowering<'a> {
     quantization: &'a Quantization,
     /// By their inputs, the clamps that the node before them takes over.
     absorbed: HashMap<ValueId, &'a Node>,
-    /// For a float value, the codes that it is or was to be made from.
+    /// The codes that hold a float value. Integer nodes read and write these in its place.
     codes: HashMap<ValueId, ValueId>,
     params: BTreeMap<ValueId, Params>,
 }
@@ -28,30 +27,19 @@ struct Lowering<'a> {
 pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, _: &Target) -> Result<Network> {
     let wiring = Wiring::new(network);
     let absorbable = |(&unclamped, &clamped): (&ValueId, &ValueId)| {
-        let (clamp, params) = (wiring.writer(clamped)?, quantization[plan.stored[&clamped]]);
-        let bounds = network.clamp_bounds(clamp)?;
-        let is_needless = (params.quantize(bounds.min), params.quantize(bounds.max)) == params.scheme.codes();
+        let clamp = wiring.writer(clamped)?;
+        let is_needless = quantization.saturates_like(network, plan, clamp);
         (is_needless || tflite::fuse(wiring.writer(unclamped)?, clamp).is_some()).then_some((unclamped, clamp))
     };
     let absorbed = plan.absorbed.iter().filter_map(absorbable).collect();
     let mut lowering = Lowering { plan, quantization, absorbed, codes: HashMap::new(), params: BTreeMap::new() };
     let mut lowered = edges::rewrite(network, plan, &mut lowering);
-    // Only now, since an output's name and all that goes with it have been handed over.
+    // This comes last, because handing an output's name over to its codes replaces their quantization.
     for (codes, Params { scale, offset, .. }) in lowering.params {
         let given = tflite::Quantization { scales: vec![scale], offsets: vec![offset.into()], axis: 0 };
         set_quantization(&mut lowered[codes], given);
     }
-    remove_unread_floats(&mut lowered);
-    half::convert(&mut lowered, plan);
     Ok(lowered)
-}
-
-/// Every edge has been given floats, which integer readers pass by.
-fn remove_unread_floats(network: &mut Network) {
-    for graph in &mut network.graphs {
-        let read: HashSet<_> = graph.nodes.iter().flat_map(Node::input_values).chain(graph.outputs.clone()).collect();
-        graph.nodes.retain(|node| node.op != "DEQUANTIZE" || node.output_values().any(|floats| read.contains(&floats)));
-    }
 }
 
 /// A value that a node computes, shaped like another and named after it.
@@ -77,7 +65,7 @@ impl Lowering<'_> {
         emit(draft, "QUANTIZE", &[from], codes)
     }
 
-    /// Has a node read and write codes.
+    /// Makes a node read and write codes.
     fn in_integers(&mut self, draft: &mut Draft, node: &mut Node, scheme: Scheme) {
         for (slot, input) in node.inputs.iter_mut().enumerate() {
             if self.plan.reads.contains_key(&(node.id, slot)) {
@@ -90,7 +78,7 @@ impl Lowering<'_> {
                 self.codes.insert(std::mem::replace(output, codes), codes);
             }
         }
-        if is_global_pool(&draft.network, node) {
+        if self.plan.means.contains(&node.id) {
             let axes = draft.network.add_constant("spatial_axes", Tensor::vector(vec![1i32, 2]));
             let mut mean = make_node(&mut draft.network, "MEAN", &[], &[]).with("keep_dims", Attribute::Int(1));
             (mean.inputs, mean.outputs) = (vec![node.input(0), Some(axes)], node.outputs.clone());
@@ -127,7 +115,29 @@ impl Dialect for Lowering<'_> {
     fn dequantize(&mut self, draft: &mut Draft, original: ValueId, codes: ValueId, _: EncodingId) -> ValueId {
         let floats = derive(&mut draft.network, original, "dequantized", DType::F32);
         self.codes.insert(floats, codes);
-        emit(draft, "DEQUANTIZE", &[codes], floats)
+        emit(draft, "DEQUANTIZE", &[codes], floats);
+        draft.make_last_optional();
+        floats
+    }
+
+    /// Only constants are stored in half precision. A delegate may then compute in it.
+    fn half_operand(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId {
+        let value = &draft.network[floats];
+        let Some(constant) = value.constant.as_ref().filter(|_| !tflite::is_state(value)) else { return floats };
+        let stored = draft.network.add_constant(value.name.clone(), to_half(constant));
+        let widened = derive(&mut draft.network, stored, "dequantized", DType::F32);
+        emit(draft, "DEQUANTIZE", &[stored], widened)
+    }
+
+    fn half_input(&mut self, draft: &mut Draft, input: ValueId) -> ValueId {
+        let half = derive(&mut draft.network, input, "half", DType::F16);
+        emit(draft, "CAST", &[half], input);
+        half
+    }
+
+    fn half_output(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId {
+        let half = derive(&mut draft.network, floats, "half", DType::F16);
+        emit(draft, "CAST", &[floats], half)
     }
 
     fn receive(&mut self, draft: &mut Draft, input: ValueId, encoding: EncodingId) -> ValueId {
@@ -148,12 +158,16 @@ impl Dialect for Lowering<'_> {
         if let Some(clamp) = node.output(0).and_then(|output| self.absorbed.get(&output)) {
             node = tflite::fuse(&node, clamp).unwrap_or_else(|| Node { outputs: clamp.outputs.clone(), ..node });
         }
+        // A rewrite may have made this node without options, and Arm NN's parser crashes on a missing table.
+        if matches!(node.kind(), Kind::Add | Kind::Sub | Kind::Mul) && node.attributes.is_empty() {
+            node.set_attribute("fused_activation", Attribute::Int(0));
+        }
         if let Compute::Integer(scheme) = self.plan.compute(&node) {
             self.in_integers(draft, &mut node, scheme);
         }
         let output = node.output(0).and_then(|output| self.params.get(&output)).copied();
         match self.plan.layers.contains_key(&node.id) {
-            true => layers::lay(draft, node, output, self.plan, self.quantization),
+            true => layers::append(draft, node, output, self.plan, self.quantization),
             false => draft.nodes.push(node),
         }
     }

@@ -26,7 +26,7 @@ pub fn remove(sweep: &Sweep, node: &Node) -> Option<Patch> {
     changes_nothing.then(|| sweep.bypass(node, source))?
 }
 
-pub fn remove_cast(sweep: &Sweep, node: &Node) -> Option<Patch> {
+fn remove_cast(sweep: &Sweep, node: &Node) -> Option<Patch> {
     let source = node.input(0)?;
     (cast_type(node)? == sweep.network()[source].dtype?).then(|| sweep.bypass(node, source))?
 }

@@ -97,7 +97,7 @@ impl Sweep<'_> {
     }
 
     /// Whether the value must survive under its own name.
-    pub fn is_pinned(&self, value: ValueId) -> bool {
+    pub fn keeps_value(&self, value: ValueId) -> bool {
         self.is_output(value) || (self.keep)(&self.network[value].name)
     }
 
@@ -112,7 +112,7 @@ impl Sweep<'_> {
 
     /// The writer of a value that has one reader and may disappear.
     pub fn private_writer(&self, value: ValueId) -> Option<&Node> {
-        self.writer(value).filter(|_| self.uses(value) == 1 && !self.is_pinned(value))
+        self.writer(value).filter(|_| self.uses(value) == 1 && !self.keeps_value(value))
     }
 
     /// The writer of a node's first input, unless an override needs it or its result.
@@ -139,7 +139,7 @@ impl Sweep<'_> {
     pub fn bypass(&self, node: &Node, source: ValueId) -> Option<Patch> {
         let result = node.output(0).filter(|_| !self.keeps_name(node))?;
         let mut patch = self.patch();
-        if !self.is_pinned(result) {
+        if !self.keeps_value(result) {
             patch.splice = Some(Splice::Forward { source, result });
         } else if node.input(0) == Some(source) && self.private_writer(source).is_some() {
             patch.splice = Some(Splice::Backward { source, result });

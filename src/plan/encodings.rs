@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::fusions::Pattern;
 use super::{Compute, Context, Decision, Encoding, EncodingId, Plan, masks};
+use crate::error::Result;
+use crate::format::tflite;
 use crate::ir::operators::tflite::is_global_pool;
-use crate::ir::{Kind, Node, ValueId};
+use crate::ir::{Kind, Node, TFLITE_DOMAIN, ValueId};
 use crate::scheme::Scheme;
 use crate::target::Placement;
 use crate::tensor::DType;
@@ -18,8 +19,11 @@ struct Ties<'a> {
     of_value: HashMap<(ValueId, Scheme), EncodingId>,
 }
 
-pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) {
+pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) -> Result<()> {
     let mut ties = Ties { context, encodings: Vec::new(), parents: Vec::new(), of_value: HashMap::new() };
+    if !plan.preserve_type && context.target.raw_pixels {
+        ties.fix_pixel_inputs()?;
+    }
     for node in context.network.nodes() {
         ties.keep_signed_codes(plan, node);
         let is_absorbed = node.input(0).is_some_and(|input| plan.absorbed.contains_key(&input));
@@ -32,26 +36,7 @@ pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) {
     }
     ties.store_forced(plan);
     ties.finish(plan);
-    if context.target.copies_dequantize {
-        share_reads_of_fusions(context, plan);
-    }
-}
-
-/// A runtime that gives each reader its own DequantizeLinear no longer sees that a pattern has one input.
-fn share_reads_of_fusions(context: &Context<'_>, plan: &mut Plan) {
-    for fusion in &context.fusions {
-        // It also takes a Mul before a GELU, as channel scaling puts there, for the GELU's own factor of a half.
-        let follows_mul = fusion.pattern == Pattern::Gelu
-            && !plan.encodings.is_empty()
-            && context.wiring.writer(fusion.input).is_some_and(|writer| writer.kind() == Kind::Mul);
-        if (follows_mul || plan.stored.contains_key(&fusion.input))
-            && fusion.nodes.iter().all(|node| plan.compute(node) == Compute::Float)
-        {
-            let is_inside = |(reader, _): &&(&Node, usize)| fusion.nodes.iter().any(|node| node.id == reader.id);
-            let readers = context.wiring.readers(fusion.input).iter().filter(is_inside);
-            plan.shared_reads.extend(readers.map(|(reader, slot)| (reader.id, *slot)));
-        }
-    }
+    Ok(())
 }
 
 impl Ties<'_> {
@@ -64,6 +49,31 @@ impl Ties<'_> {
             self.parents.push(self.parents.len());
             EncodingId(self.parents.len() - 1)
         })
+    }
+
+    /// MediaPipe Tasks feeds an unsigned image input its raw pixels, whatever scale the input declares.
+    fn fix_pixel_inputs(&mut self) -> Result<()> {
+        let context = self.context;
+        for input in context.boundary().0.into_iter().filter(|input| !context.requests.pins.contains_key(input)) {
+            if self.scheme_of_end(input) == Some(Scheme::QAsymmU8)
+                && let Some(range) = tflite::metadata::pixel_range(context.network, input)?
+            {
+                let id = self.encoding(input, Scheme::QAsymmU8);
+                self.encodings[id.0].fixed = Some(Scheme::QAsymmU8.params(range)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The scheme of a network input or output that is held as codes: its nearest node's, or else the pipeline's.
+    fn scheme_of_end(&self, end: ValueId) -> Option<Scheme> {
+        let requests = self.context.requests;
+        self.neighbours(end).find_map(|node| requests.of(node).calibrated()).or(requests.default.calibrated())
+    }
+
+    fn neighbours(&self, value: ValueId) -> impl Iterator<Item = &Node> {
+        let wiring = self.context.wiring;
+        wiring.writer(value).into_iter().chain(wiring.readers(value).iter().map(|(reader, _)| *reader))
     }
 
     fn root(&mut self, EncodingId(mut id): EncodingId) -> usize {
@@ -120,12 +130,19 @@ impl Ties<'_> {
             plan.reads.insert((node.id, slot), self.encoding(value, scheme));
         }
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape | Kind::Resample | Kind::Lookup);
-        let same_scale =
-            moves || context.target.same_scale.contains(&node.op) && !is_global_pool(context.network, node);
+        let mut same_scale = moves || context.target.same_scale.contains(&node.op);
+        // An average of many values is far smaller than they are, so their scale would be too coarse for it.
+        if same_scale && is_global_pool(context.network, node) {
+            plan.means.insert(node.id);
+            same_scale = false;
+        }
         // Padding with a constant brings in a value that the input's range need not hold.
         let brings_values =
             node.kind() == Kind::Mover && node.input_values().filter(|&v| context.network[v].is_f32()).count() > 1;
         for result in context.results(node) {
+            if context.target.placement == Placement::Inputs && context.target.writes_floats(node) {
+                continue;
+            }
             let is_pinned = context.requests.pins.contains_key(&result);
             let is_free_clamp = |reader: &Node| {
                 reader.kind() == Kind::Clamp && context.requests.of(reader).calibrated() == Some(scheme)
@@ -181,16 +198,31 @@ impl Ties<'_> {
         let agrees =
             context.requests.of(clamp).calibrated() == Some(scheme) || !context.requests.of(clamp).scheme_is_overridden;
         let is_pinned = context.requests.pins.contains_key(&result);
-        (computes && is_clamp && agrees && !is_pinned).then_some((clamp, clamped))
+        // In TFLite it remains an integer operator of its own, unless the writer has an option for it.
+        let can_run = clamp.domain != TFLITE_DOMAIN
+            || context.target.has_kernel(clamp, scheme)
+            || tflite::fuse(writer, clamp).is_some();
+        (computes && is_clamp && agrees && can_run && !is_pinned).then_some((clamp, clamped))
     }
 
-    /// Lets a residual Add read the codes that a layer reads, so that the runtime can fuse it.
+    /// Rounds the skip input of each residual Add, without which the runtime cannot merge the Add into a convolution.
     fn quantize_skips(&mut self, plan: &mut Plan) {
-        for node in self.context.network.nodes().filter(|node| node.kind() == Kind::Add) {
-            let Some(scheme) = self.context.requests.of(node).calibrated() else { continue };
-            for (slot, value) in self.context.operands(node) {
-                if let Some(&encoding) = self.of_value.get(&(value, scheme)) {
-                    plan.reads.insert((node.id, slot), encoding);
+        let context = self.context;
+        let is_convolution = |node: &Node| context.network.linear(node).is_some_and(|linear| linear.window.is_some());
+        for node in context.network.nodes().filter(|node| node.kind() == Kind::Add && !context.tail.contains(&node.id))
+        {
+            let Some(scheme) = context.requests.of(node).calibrated() else { continue };
+            let operands = context.operands(node);
+            let from_convolution = |&&(_, value): &&(usize, ValueId)| {
+                let writer = context.wiring.writer(value).filter(|_| context.wiring.sole_reader(value).is_some());
+                writer.is_some_and(|writer| is_convolution(writer) && plan.compute(writer).scheme().is_some())
+            };
+            let merged = operands.iter().find(from_convolution).copied();
+            for &(slot, value) in operands.iter().filter(|&&operand| Some(operand) != merged) {
+                let is_measured =
+                    context.network[value].constant.is_none() && !context.constraints.unmeasured.contains(&value);
+                if merged.is_some() && is_measured || self.of_value.contains_key(&(value, scheme)) {
+                    plan.reads.insert((node.id, slot), self.encoding(value, scheme));
                 }
             }
         }
@@ -205,14 +237,12 @@ impl Ties<'_> {
             let writer = context.wiring.writer(value);
             let readers = context.wiring.readers(value);
             let is_read_as_codes = readers.iter().any(|(reader, slot)| plan.reads.contains_key(&(reader.id, *slot)));
-            let neighbours = || writer.into_iter().chain(readers.iter().map(|(reader, _)| *reader));
-            let requested = neighbours().find_map(|node| context.requests.of(node).calibrated());
             let scheme = if ends.contains(&value) {
-                requested.or(context.requests.default.calibrated())
+                self.scheme_of_end(value)
             } else {
-                requested.filter(|_| {
-                    !is_read_as_codes && neighbours().all(|n| context.requests.of(n).calibrated().is_some())
-                })
+                let requested: Option<Vec<_>> =
+                    self.neighbours(value).map(|node| context.requests.of(node).calibrated()).collect();
+                requested.and_then(|schemes| schemes.first().copied()).filter(|_| !is_read_as_codes)
             };
             let must_stay = writer.and_then(Node::operator).is_some_and(|operator| operator.f32_outputs);
             let can_round =

@@ -6,9 +6,54 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::ir::{Format, Kind, Network, Node, NodeId, ValueId, Wiring};
+use super::fusions::{Fusion, Pattern};
+use super::{Compute, Context, Decision, Plan, masks};
+use crate::ir::{Kind, Network, Node, NodeId, ValueId, Wiring};
 use crate::passes::cast_type;
 use crate::scheme::Range;
+
+/// Gives half precision to what the target wants in it, and to the network's ends without `preserve-type`.
+pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) {
+    if context.target.half_fallback && !plan.encodings.is_empty() {
+        fall_back_on_half(context, plan);
+    }
+    if !plan.preserve_type && plan.nodes.values().any(|decision| decision.compute == Compute::Half) {
+        let (inputs, outputs) = context.boundary();
+        let keeps_f32 = |end| context.wiring.writer(end).and_then(Node::operator).is_some_and(|it| it.f32_outputs);
+        let ends = inputs.into_iter().chain(outputs);
+        plan.half_ends = ends.filter(|&end| !plan.stored.contains_key(&end) && !keeps_f32(end)).collect();
+    }
+}
+
+/// Float nodes become half ones, except those that the runtime merges into the integer kernel before them: a Cast
+/// between the two would prevent that.
+fn fall_back_on_half(context: &Context<'_>, plan: &mut Plan) {
+    let mut merged: BTreeSet<_> = context.boundary().0.into_iter().collect();
+    for node in context.network.nodes() {
+        let is_light =
+            matches!(node.kind(), Kind::Add | Kind::Sub | Kind::Mul | Kind::Clamp | Kind::Function(_) | Kind::Join)
+                || matches!(node.kind(), Kind::Resample | Kind::Average | Kind::Mover | Kind::Reshape);
+        let in_gelu = |fusion: &Fusion<'_>| {
+            fusion.pattern == Pattern::Gelu && fusion.nodes.iter().any(|inner| inner.id == node.id)
+        };
+        let follows_layer = context.operands(node).iter().any(|(_, operand)| merged.contains(operand));
+        if plan.compute(node).scheme().is_some() || follows_layer && (is_light || context.fusions.iter().any(in_gelu)) {
+            merged.extend(context.results(node));
+            continue;
+        }
+        let needs_f32 = context.tail.contains(&node.id)
+            || context.domain_limits.contains_key(&node.id)
+            || masks::applies_mask(context, node)
+            || lacks_half_form(context.network, node).is_some();
+        if let Some(decision) = plan.nodes.get_mut(&node.id)
+            && decision.compute == Compute::Float
+            && context.requests.of(node).calibrated().is_some()
+            && !needs_f32
+        {
+            *decision = Decision { compute: Compute::Half, reason: std::mem::take(&mut decision.reason) };
+        }
+    }
+}
 
 /// The nodes that must stay float32. `extent` gives the measured finite range of an activation, where there is one.
 pub fn float32_nodes(network: &Network, extent: &dyn Fn(ValueId) -> Option<Range>) -> BTreeMap<NodeId, String> {
@@ -30,12 +75,12 @@ pub fn float32_nodes(network: &Network, extent: &dyn Fn(ValueId) -> Option<Range
 
 /// Why a node cannot be written in float16, whatever its values are.
 pub fn lacks_half_form(network: &Network, node: &Node) -> Option<&'static str> {
-    let is_onnx = network.format == Format::Onnx;
     match node.operator() {
         None => Some("unknown operator, which may not take float16"),
         Some(operator) if !operator.has_half || operator.kind == Kind::Quantized => Some("has no float16 form"),
+        _ if node.bodies().next().is_some() => Some("passes float32 to and from its bodies"),
         // No Cast can be put on a sequence, nor safely on a value of unknown type.
-        _ if is_onnx && interface(network, node).any(|value| network[value].dtype.is_none()) => {
+        _ if interface(network, node).any(|value| network[value].dtype.is_none()) => {
             Some("handles a sequence or a value of unknown type")
         }
         _ => None,

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::weights::WeightForm;
 use super::{Compute, Context, Layer, Plan, masks};
+use crate::format::tflite::metadata;
 use crate::ir::{Kind, Linear, Node, NodeId, ValueId};
+use crate::scheme::Rounding;
 use crate::settings::{Activations, Granularity};
 use crate::target::BiasType;
 use crate::tensor::ChannelAxis;
@@ -13,6 +15,8 @@ use crate::tensor::ChannelAxis;
 const LEAST_TABLE: usize = 1024;
 /// In a network with more layers than this, the first and last are too few to matter for size.
 const FEW_LAYERS: usize = 4;
+/// Where weights are not in blocks, ONNX Runtime's MatMulNBits rounds its input in blocks of this size.
+const DEFAULT_BLOCK: usize = 32;
 /// Narrower feed-forward blocks belong to networks too small to have grown outliers.
 const FEED_FORWARD_WIDTH: usize = 1024;
 
@@ -24,7 +28,7 @@ pub(super) fn decide(context: &Context<'_>, plan: &Plan) -> BTreeMap<NodeId, Lay
     let decide = |(position, (node, linear)): (usize, (&Node, Linear))| {
         // The first and last layer lose the most at 4 bits. Blocks are enough for the first.
         let is_end =
-            position + 1 == count || position == 0 && granularity(context, node, &linear) != Granularity::Block;
+            position + 1 == count || position == 0 && granularity(context, node, &linear, 4) != Granularity::Block;
         let keeps_8_bits = count > FEW_LAYERS && is_end && !context.requests.of(node).bits_are_overridden;
         Some((node.id, layer(context, plan, node, linear, keeps_8_bits)?))
     };
@@ -58,6 +62,22 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
             || form.granularity == Granularity::Block
             || has_outlier_tokens(context, node, &linear)
                 && context.network.main().nodes.iter().any(|n| n.id == node.id));
+    // It would use them for an emulated scheme too, and so round a 16-bit input to 8 bits.
+    let is_emulated =
+        linear.window.is_none() && compute.scheme().is_some_and(|it| target.emulated_schemes.contains(&it));
+    let is_folded =
+        target.folds_cast_weights && (is_emulated || compute == Compute::WeightsOnly && !is_table && !has_own_kernel);
+    let input_rounding = match compute {
+        Compute::Runtime => {
+            Some(Rounding::Runtime((target.runtime_range_per_row && linear.window.is_none()).then(|| linear.columns())))
+        }
+        Compute::WeightsOnly if target.rounds_input_blocks && has_own_kernel && !is_table => {
+            let size = if form.granularity == Granularity::Block { form.block_size } else { DEFAULT_BLOCK };
+            Some(Rounding::Blocks { width: linear.columns(), size })
+        }
+        _ => None,
+    };
+    let has_8_bit_codes = compute.scheme().is_some_and(|scheme| !scheme.is_16_bit_integer());
     Some(Layer {
         is_table,
         form,
@@ -66,7 +86,10 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
         bias,
         bias_type,
         keeps_signs,
-        is_folded: target.folds_cast_weights && compute == Compute::WeightsOnly && !is_table && !has_own_kernel,
+        is_folded,
+        input_rounding,
+        rounds_twice: target.rounds_twice && has_8_bit_codes,
+        largest_multiplier: target.largest_multiplier.filter(|_| has_8_bit_codes),
         linear,
     })
 }
@@ -97,27 +120,44 @@ pub(super) fn table(context: &Context<'_>, node: &Node) -> Option<Linear> {
     })
 }
 
-/// The requested granularity, as far as the weights allow it.
-pub(super) fn granularity(context: &Context<'_>, node: &Node, linear: &Linear) -> Granularity {
-    let (request, weight) = (context.requests.of(node), node.input(linear.weight_slot));
+/// The requested granularity, as far as the weights and the target allow it at so many bits.
+pub(super) fn granularity(context: &Context<'_>, node: &Node, linear: &Linear, bits: u8) -> Granularity {
+    let (target, request, weight) = (context.target, context.requests.of(node), node.input(linear.weight_slot));
     let is_pinned = weight.is_some_and(|weight| context.requests.pins.contains_key(&weight));
     // Weights that the file held as integers get their old codes back only on the same grid.
     let stored = weight.and_then(|weight| context.stored_quantization(weight));
+    let lacks_blocks = linear.window.is_some() && linear.group_inputs() < request.block_size
+        || target.whole_blocks && !linear.group_inputs().is_multiple_of(request.block_size)
+        || target.no_blocks.contains(&node.op)
+        || target.blocks_need_four_bit && bits != 4;
     match request.granularity {
         _ if is_pinned || stored.is_some_and(|stored| stored.scales.len() == 1) => Granularity::Tensor,
-        Granularity::Block if linear.window.is_some() && linear.group_inputs() < request.block_size => {
-            Granularity::Channel
-        }
+        Granularity::Block if lacks_blocks => Granularity::Channel,
         granularity => granularity,
     }
+}
+
+/// Whether a layer's kernel takes only one scale for all of its weights.
+fn needs_one_scale(context: &Context<'_>, node: &Node, linear: &Linear, compute: Compute) -> bool {
+    let (network, target) = (context.network, context.target);
+    let is_described = |&input: &ValueId| matches!(metadata::content(network, input), Ok(Some(_)));
+    target.per_tensor_weights.contains(&node.op)
+        || target.per_tensor_grouped.contains(&node.op) && linear.groups() > 1
+        || target.per_tensor_with_metadata.contains(&node.op)
+            && compute != Compute::WeightsOnly
+            && network.main().inputs.iter().any(is_described)
 }
 
 fn form(context: &Context<'_>, node: &Node, linear: &Linear, compute: Compute, keeps_8_bits: bool) -> WeightForm {
     let (target, request) = (context.target, context.requests.of(node));
     let has_basic_kernel = compute.scheme().is_some_and(|scheme| target.per_tensor_schemes.contains(&scheme));
-    let has_one_scale = has_basic_kernel || target.per_tensor_weights.contains(&node.op);
-    let granularity = if has_one_scale { Granularity::Tensor } else { granularity(context, node, linear) };
-    let bits = if keeps_8_bits || has_basic_kernel || target.no_4_bit.contains(&node.op) { 8 } else { request.bits };
+    let has_one_scale = has_basic_kernel || needs_one_scale(context, node, linear, compute);
+    let at = |bits| if has_one_scale { Granularity::Tensor } else { granularity(context, node, linear, bits) };
+    let has_4_bits = !has_basic_kernel
+        && !target.no_4_bit.contains(&node.op)
+        && target.four_bit_granularities.as_ref().is_none_or(|allowed| allowed.contains(&at(4)));
+    let bits = if has_4_bits && !keeps_8_bits { request.bits } else { 8 };
+    let granularity = at(bits);
     let has_8_bit_input = compute == Compute::Runtime || compute.scheme().is_some_and(|it| !it.is_16_bit_integer());
     WeightForm {
         bits,

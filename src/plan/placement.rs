@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
 
-use super::{Compute, Context, Decision, layers, masks};
-use crate::error::{Error, Result};
+use super::{Compute, Context, Decision, half, layers, masks};
 use crate::ir::{Kind, Linear, Node, NodeId, ValueId, operators};
 use crate::scheme::Scheme;
 use crate::settings::{Activations, Granularity};
@@ -29,7 +28,7 @@ enum Candidate {
     BetweenLayers(Scheme),
 }
 
-pub(super) fn decide(context: &Context<'_>) -> Result<BTreeMap<NodeId, Decision>> {
+pub(super) fn decide(context: &Context<'_>) -> BTreeMap<NodeId, Decision> {
     let network = context.network;
     let handles_floats = |node: &&Node| node.input_values().chain(node.output_values()).any(|v| network[v].is_f32());
     let mut candidates =
@@ -61,10 +60,7 @@ pub(super) fn decide(context: &Context<'_>) -> Result<BTreeMap<NodeId, Decision>
         }
         decisions.insert(node.id, Decision { compute, reason });
     }
-    if context.target.integer_only {
-        refuse_floats(context, &decisions)?;
-    }
-    Ok(decisions)
+    decisions
 }
 
 /// The nodes whose operands come from integer layers.
@@ -128,7 +124,9 @@ fn candidate(context: &Context<'_>, node: &Node) -> Candidate {
     let float = |reason: &str| Candidate::Decided(Compute::Float, reason.to_owned());
     match request.scheme {
         Scheme::Float32 => return as_requested(Compute::Float),
-        Scheme::Float16 => return as_requested(Compute::Half),
+        Scheme::Float16 => {
+            return half::lacks_half_form(network, node).map_or_else(|| as_requested(Compute::Half), float);
+        }
         _ if layers::table(context, node).is_some() => return as_requested(Compute::WeightsOnly),
         _ => {}
     }
@@ -170,7 +168,7 @@ fn layer_compute(context: &Context<'_>, node: &Node, linear: &Linear) -> (Comput
     let in_floats = if target.runs_weights_only() { Compute::WeightsOnly } else { Compute::Float };
     match request.activations {
         Activations::Float => (in_floats, None),
-        _ if layers::granularity(context, node, linear) == Granularity::Block => {
+        _ if layers::granularity(context, node, linear, request.bits) == Granularity::Block => {
             because(Compute::WeightsOnly, "weights in blocks run on float activations")
         }
         Activations::Runtime if layers::has_outlier_tokens(context, node, linear) => {
@@ -219,24 +217,4 @@ fn is_plain_product(context: &Context<'_>, node: &Node) -> bool {
         && (constants == 0 || !context.target.saturates)
         && node.ints("kernel_shape").is_none()
         && operators::tflite::weight_slot(node).is_none()
-}
-
-fn refuse_floats(context: &Context<'_>, decisions: &BTreeMap<NodeId, Decision>) -> Result<()> {
-    let is_stuck = |node: &&Node| {
-        let by_design = node.kind() == Kind::Shape || node.operator().is_some_and(|operator| operator.f32_outputs);
-        !by_design && decisions.get(&node.id).is_some_and(|decision| decision.compute.scheme().is_none())
-    };
-    let stuck = context.network.nodes().filter(is_stuck).collect_vec();
-    if stuck.is_empty() {
-        return Ok(());
-    }
-    let describe =
-        |node: &&Node| format!("{} `{}` ({})", node.op, context.network.label(node), decisions[&node.id].reason);
-    let named = stuck.iter().unique_by(|node| &node.op).map(describe).join(", ");
-    Err(Error::new(format!(
-        "the target `{}` has no float kernels, but these would stay float: {named}",
-        context.target.name
-    ))
-    .with_help("change those operators, or choose a target that can fall back on floats")
-    .at_key("quantize.target"))
 }

@@ -13,7 +13,7 @@ use crate::scheme::{Range, Scheme};
 use crate::settings::{Activations, Granularity, InputId, Override, Settings};
 use crate::target::Target;
 
-/// What the user asks of one node, before the target has its say.
+/// What the user asks of one node, before the target's limits apply.
 #[derive(Debug, Clone)]
 pub struct Request {
     pub scheme: Scheme,
@@ -113,9 +113,9 @@ impl Request {
         }
     }
 
-    /// The scheme of its activations, if they are integers with a range known beforehand.
+    /// The scheme of its activations, if they are quantized with a range known beforehand.
     pub fn calibrated(&self) -> Option<Scheme> {
-        (self.scheme.is_integer() && self.activations == Activations::Calibrated).then_some(self.scheme)
+        (self.scheme.is_quantized() && self.activations == Activations::Calibrated).then_some(self.scheme)
     }
 
     fn apply(&mut self, rule: &Override) {
@@ -128,7 +128,7 @@ impl Request {
         self.bits_are_overridden |= rule.weight_bits.is_some();
     }
 
-    /// Refuses what the target cannot run, and blames a key of `table`.
+    /// Refuses what the target cannot run, with an error at the key in `table`.
     fn check(&self, target: &Target, table: &str) -> Result<()> {
         fn one_of<T: PartialEq + Display>(
             value: T,
@@ -147,7 +147,7 @@ impl Request {
         if self.scheme != Scheme::Float32 || target.integer_only {
             one_of(self.scheme, &target.schemes, target, table, "scheme")?;
         }
-        if !self.scheme.is_integer() {
+        if !self.scheme.is_quantized() {
             return Ok(());
         }
         one_of(self.activations, &target.activations, target, table, "activations")?;

@@ -101,6 +101,25 @@ impl Quantization {
         floors
     }
 
+    /// The weight scales for a layer's integer kernel.
+    ///
+    /// From a multiplier of 255 on, every sum but zero saturates an 8-bit output, so a smaller scale that keeps the
+    /// multiplier within the kernel's limit changes no result.
+    pub fn kernel_scales(&self, plan: &Plan, node: NodeId, output: Option<Params>) -> Vec<f32> {
+        let limit =
+            || Some(plan.layers[&node].largest_multiplier? * output?.scale / self[plan.layer_input(node)?].scale);
+        let largest = limit().unwrap_or(f32::MAX);
+        self.weights[&node].steps.iter().map(|step| step.scale.min(largest)).collect()
+    }
+
+    /// Whether the lowest and highest code of a clamp's output already limit it as the clamp does.
+    pub fn saturates_like(&self, network: &Network, plan: &Plan, clamp: &Node) -> bool {
+        let params = clamp.output(0).and_then(|output| plan.stored.get(&output)).map(|&id| self[id]);
+        params.zip(network.clamp_bounds(clamp)).is_some_and(|(params, bounds)| {
+            (params.quantize(bounds.min), params.quantize(bounds.max)) == params.scheme.codes()
+        })
+    }
+
     /// An integer bias and each output channel's scale, for a layer that has one.
     pub fn bias_codes(&self, plan: &Plan, node: NodeId) -> Option<(Tensor, Vec<f32>)> {
         let (dtype, limit) = match plan.layers[&node].bias_type {

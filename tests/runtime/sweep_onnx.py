@@ -46,7 +46,7 @@ FORMS = {
     "ReduceSum": "h = ReduceSum(a, last)",
     "LayerNormalization": f"{ROWS} h = LayerNormalization(f, gains, shifts)",
     "InstanceNormalization": "h = InstanceNormalization(a, factors, bias)",
-    "Resize": "h = Resize<mode=\"nearest\", coordinate_transformation_mode=\"asymmetric\", nearest_mode=\"floor\">(a, , twice)",
+    "Resize": 'h = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, , twice)',
     "Resize linear": 'h = Resize<mode="linear">(a, , twice)',
     "Gather": "h = Gather<axis=2>(a, picks)",
     "Gather from the end": "h = Gather<axis=2>(a, backwards)",

@@ -3,12 +3,13 @@
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from target_support import kernel, normal
-from tflite_cases import CASES, IMAGE, RELU6, Graph, body, convolution, ints, mixed, options, single
+from tflite_cases import CASES, IMAGE, RELU6, Graph, body, convolution, ints, mixed, options, single, strided
 
 SHAPE = IMAGE
 # These are whole networks, or need operators that no integer target has.
 COMPOUND = """layer_norm computed_shape spectrum lstm top_two branches loop composite half_weights turned_weights
-    computed_weights masked_softmax table_gather embedding_lookup attention select select_v2 faint_channels"""
+    computed_weights masked_softmax table_gather embedding_lookup attention select select_v2 faint_channels
+    dilation_by_batches"""
 
 
 def selection(op):
@@ -30,6 +31,16 @@ FORMS = {name: build for name, build in CASES.items() if name not in COMPOUND.sp
     "arg_max": position("ARG_MAX", "ArgMax"),
     "arg_min": position("ARG_MIN", "ArgMin"),
     "product": product,
+    **{
+        f"{kind.lower()}_constant": single(kind.upper(), IMAGE, normal(4, scale=0.2) + 1, table=options(kind))
+        for kind in ["Add", "Sub", "Mul"]
+    },
+    "bilinear_doubled": single("RESIZE_BILINEAR", [1, 12, 16, 4], ints([12, 16]), table=options("ResizeBilinear")),
+    "nearest_doubled": single(
+        "RESIZE_NEAREST_NEIGHBOR", [1, 12, 16, 4], ints([12, 16]), table=options("ResizeNearestNeighbor")
+    ),
+    "slice_sized": single("SLICE", [1, 3, 6, 2], ints([0, 1, 2, 1]), ints([1, 3, 6, 2])),
+    "strided_forwards": strided([1, 3, 4, 4], [0, 0, 0, 0], [1, 6, 8, 4], [1, 2, 2, 1]),
     "conv_relu_n1_to_1": convolution([1, 6, 8, 5], (5, 3, 3, 4), fusedActivationFunction=2),
     "batch_to_space": lambda g, x: g.op(
         "BATCH_TO_SPACE_ND",
@@ -49,7 +60,9 @@ def dense(g, x, width, activation=0):
         return g.op("CONV_2D", operands, [*outer, width], table)
     rows = int(np.prod(outer))
     operands[0] = x if len(outer) == 1 else g.op("RESHAPE", [x, ints([rows, depth])], [rows, depth])
-    return g.op("FULLY_CONNECTED", operands, [rows, width], options("FullyConnected", fusedActivationFunction=activation))
+    return g.op(
+        "FULLY_CONNECTED", operands, [rows, width], options("FullyConnected", fusedActivationFunction=activation)
+    )
 
 
 def network(form, surroundings):

@@ -12,7 +12,7 @@ import pytest
 import random_onnx
 import random_tflite
 from onnx_support import FLOAT_KERNELS, constants, kernels, session, sqnr_db, summary
-from tflite_runtimes import litert_outputs, operators
+from tflite_runtimes import litert_outputs
 
 CASES = int(os.environ.get("QUANTLINE_RANDOM_GRAPHS", 200))
 SAMPLES = 64
@@ -52,8 +52,7 @@ def random_settings(random, kind):
 
 def onnx_outputs(path, samples):
     """Every output for all samples, converted at integer ends as the network's user would."""
-    # By default, ONNX Runtime rounds the activations of a product with integer weights to 8 bits on its own.
-    network = session(path, qdq_matmulnbits_accuracy_level="1")
+    network = session(path)
     graph = onnx.load(path).graph
     stored = constants(graph)
 
@@ -84,9 +83,7 @@ def quantize(folder, kind, shape, settings, seed):
     return evaluation, summary("net.toml", "--threads=1", cwd=folder)
 
 
-def assert_as_simulated(reported, expected, actual, settings, operators):
-    # The average of a few codes often lies just between two, and runtimes round such ties their own way.
-    slack_db = 2 if any("average" in op.lower() or op == "MEAN" for op in operators) else 1
+def assert_as_simulated(reported, expected, actual, settings):
     # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
     may_be_better = "Float16" in settings
     for output, floats, results in zip(reported["accuracy"]["outputs"], expected, actual, strict=True):
@@ -96,7 +93,7 @@ def assert_as_simulated(reported, expected, actual, settings, operators):
             assert np.abs(results).max() < 0.5, output["name"]
             continue
         simulated, real = min(output["sqnr_db"], EXACT_DB), min(sqnr_db(floats, results), EXACT_DB)
-        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=slack_db), output["name"]
+        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=1), output["name"]
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -111,7 +108,7 @@ def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
     if reported["integer_share"] == 1 and "QAsymmU8" in settings:
         assert not FLOAT_KERNELS & kernels(tmp_path / "out.onnx").keys()
     expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
-    assert_as_simulated(reported, expected, actual, settings, [node.op_type for node in model.graph.node])
+    assert_as_simulated(reported, expected, actual, settings)
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -122,4 +119,4 @@ def test_tflite_result_runs_as_simulated(seed, tmp_path):
     settings = random_settings(random, "tflite")
     samples, reported = quantize(tmp_path, "tflite", shape, settings, seed)
     expected, actual = (litert_outputs(tmp_path / name, samples[:, None]) for name in ("float.tflite", "out.tflite"))
-    assert_as_simulated(reported, expected, actual, settings, operators(tmp_path / "float.tflite"))
+    assert_as_simulated(reported, expected, actual, settings)

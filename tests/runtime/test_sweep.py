@@ -20,17 +20,12 @@ import sweep_tflite
 import tflite_runtimes
 from onnx_support import ROOT, quantline, sqnr_db
 from target_support import Trial, normal
+from tflite_runtimes import operators
 
 COUNT = os.environ.get("QUANTLINE_SWEEP", "40")
 SAMPLES = 32
 SURROUNDINGS = ["layers", "clamp", "join", "branch"]
 LAYERS = "Conv ConvTranspose Gemm MatMul CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED".split()
-
-
-def vela(path, samples):
-    """Vela only compiles. Its arithmetic is that of LiteRT's reference kernels, which TFLite Micro's cases cover."""
-    assert tflite_runtimes.vela_operators(path)[0] == 0, "Vela leaves operators on the CPU"
-    return tflite_runtimes.litert(path, samples)
 
 
 RUNTIMES = {
@@ -40,7 +35,14 @@ RUNTIMES = {
     "litert": tflite_runtimes.litert,
     "tflite-micro": tflite_runtimes.micro,
     "armnn": tflite_runtimes.armnn,
-    "ethos-u": vela,
+    # Vela only compiles, so LiteRT gives the values where it has the kernels.
+    "ethos-u": tflite_runtimes.litert,
+}
+# The forms that `plan` refuses, naming the one that works.
+REFUSED = {
+    "tflite-micro": "strided_ellipsis",
+    "armnn": "conv_grouped conv_relu_n1_to_1 bilinear_centres nearest_centres nearest_corners slice strided_ellipsis",
+    "ethos-u": "bilinear bilinear_corners bilinear_centres nearest nearest_corners nearest_centres strided",
 }
 
 
@@ -81,7 +83,11 @@ def cases(target):
 
 
 def has_control_flow(target):
-    return not rules(target).get("integer-only") and not {"If", "IF"} & {*rules(target).get("unsupported", [])}
+    return not rules(target).get("integer-only") and not {"If", "IF"} & unsupported_operators(target)
+
+
+def unsupported_operators(target):
+    return {op for usage in rules(target).get("unsupported", []) for op in usage["ops"]}
 
 
 def in_a_child(function, *arguments):
@@ -103,11 +109,22 @@ def test_control_flow_is_refused_where_it_cannot_run(tmp_path, target):
     assert "if `" in quantline("plan", "net.toml", cwd=tmp_path, exits=2).stderr.lower()
 
 
-@pytest.mark.parametrize(("target", "form", "place", "settings"), [case for target in RUNTIMES for case in cases(target)])
+@pytest.mark.parametrize(
+    ("target", "form", "place", "settings"), [case for target in RUNTIMES for case in cases(target)]
+)
 def test_the_runtime_gives_what_was_simulated(tmp_path, target, form, place, settings):
     network, shape = library(target).network(form, place), library(target).SHAPE
     trial = Trial(tmp_path, network, samples=normal(2 * SAMPLES, *shape))
+    if form in REFUSED.get(target, "").split():
+        trial.write(f'quantize.target = "{target}"')
+        message = quantline("plan", "net.toml", cwd=tmp_path, exits=2).stderr
+        assert any(usage["instead"] in " ".join(message.split()) for usage in rules(target)["unsupported"])
+        return
     reported = trial.run(target=target, **settings)
+    if target == "ethos-u":
+        assert tflite_runtimes.vela_operators(trial.result)[0] == 0, "Vela leaves operators on the CPU"
+        if settings["scheme"] == "QSymmS16" and {*rules("litert")["no-16-bit"]} & {*operators(trial.result)}:
+            return
     expected, actual = trial.outputs(trial.source), in_a_child(RUNTIMES[target], trial.result, trial.samples)
     if form.startswith("arg_"):
         assert np.mean(expected == actual) > 0.95

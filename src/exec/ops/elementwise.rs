@@ -89,3 +89,26 @@ pub fn round_to_own_extent(call: &mut Call<'_>) -> Result<Outcome> {
     }
     Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
 }
+
+/// Rounds as ONNX Runtime's MatMulNBits rounds its input.
+pub fn round_in_blocks(call: &mut Call<'_>) -> Result<Outcome> {
+    let Some(Rounding::Blocks { width, size }) = call.node.rounding() else { unreachable!("chosen by its rounding") };
+    let input = call.input(0)?;
+    let mut values = input.arranged(false)?.floats()?.into_owned();
+    for block in values.chunks_mut(width).flat_map(|row| row.chunks_mut(size)) {
+        let (min, max) = rows::extent_with_zero(block);
+        let scale = max.max(-min) / 127.0;
+        if scale > 0.0 {
+            block.iter_mut().for_each(|x| *x = (*x / scale).round_ties_even() * scale);
+        }
+    }
+    Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
+}
+
+/// Moves each value away from zero, by the second input's amount for its position on the last axis.
+pub fn move_from_zero(call: &mut Call<'_>) -> Result<Outcome> {
+    let (input, amounts) = (call.input(0)?, call.input(1)?.floats()?);
+    let mut values = input.arranged(false)?.floats()?.into_owned();
+    values.iter_mut().zip(amounts.iter().cycle()).for_each(|(x, amount)| *x += amount.copysign(*x));
+    Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
+}

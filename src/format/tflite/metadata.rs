@@ -60,7 +60,6 @@ pub fn content(network: &Network, input: ValueId) -> Result<Option<Content>> {
 ///
 /// MediaPipe Tasks feeds such an input raw pixels, and ignores its scale. `None` where the metadata gives the input no
 /// normalization. It is an error if no range can do it.
-#[cfg_attr(not(test), expect(dead_code))]
 pub fn pixel_range(network: &Network, input: ValueId) -> Result<Option<Range>> {
     let Some(Content::Image(Some(Normalization { mean, std }))) = content(network, input)? else { return Ok(None) };
     // The mean becomes the zero point, which is one of the codes.

@@ -3,19 +3,25 @@
 use half::f16;
 use itertools::Itertools;
 
-use super::{convert, to_half};
+use super::to_half;
 use crate::ir::{Attribute, Network, Node, ValueId};
 use crate::passes::sketch::sketch;
+use crate::plan::tests::lowered;
+use crate::scheme::Scheme;
+use crate::settings::{Override, Settings};
 use crate::tensor::{DType, Tensor};
 
 /// Converts every node but those that write one of `except`.
 fn converted(text: &str, except: &[&str], preserve_type: bool) -> Network {
-    let mut network = sketch(17, text);
-    let half = network.nodes().filter(|node| !except.contains(&network.label(node))).map(|node| node.id).collect();
-    let borders = (network.main().inputs.clone(), network.main().outputs.clone());
-    convert(&mut network, &half, preserve_type).unwrap();
-    assert_eq!(borders, (network.main().inputs.clone(), network.main().outputs.clone()));
-    network
+    let (network, mut settings) = (sketch(17, text), Settings::default());
+    (settings.quantize.scheme, settings.quantize.preserve_type) = (Some(Scheme::Float16), Some(preserve_type));
+    let in_float =
+        |&name: &&str| Override { nodes: Some(name.into()), scheme: Some(Scheme::Float32), ..Override::default() };
+    settings.overrides = except.iter().map(in_float).collect();
+    let result = lowered(&network, &settings);
+    let names = |it: &Network| it.main().inputs.iter().chain(&it.main().outputs).map(|&end| &it[end].name).join(" ");
+    assert_eq!(names(&result), names(&network));
+    result
 }
 
 /// Each node with the types that it reads and writes: `h` for float16, `f` for float32 and `.` for any other.
@@ -52,7 +58,6 @@ fn casts_stand_only_where_the_precision_changes() {
             "Cast(f>.) Cast(.>h) Neg(h>h) Cast(h>f)",
         ),
         ("input i 2 int64; y = Cast i to=1; return y", &[], true, "Cast(.>f)"),
-        ("input x 2; a = Neg x; b = Cast a to=1; y = Neg b; return y", &["b"], false, "Neg(h>h) Neg(h>h)"),
         ("input x 1,2; s = floats 1,2; y = Resize x _ s; return y", &[], false, "Resize(hf>h)"),
         ("input x 2; y = Celu x; return y", &[], false, "Cast(h>f) Celu(f>f) Cast(f>h)"),
         ("input x 2; y = SequenceConstruct x; return y", &[], false, "Cast(h>f) SequenceConstruct(f>.)"),
@@ -69,17 +74,12 @@ fn casts_stand_only_where_the_precision_changes() {
 }
 
 #[test]
-fn a_body_has_the_precision_of_its_node_at_its_borders() {
+fn a_body_takes_and_returns_float32() {
     let text = "input x 2; n = int 3; go = bool 1; graph b; input i - int64; input c - bool; input s 2;
         d = Identity c; t = Add s x; return d t; y = Loop n go x body=@b; return y";
-    assert_eq!(typed(&converted(text, &[], false)), "Loop(..h>h) Identity(.>.) Add(hh>h)");
     assert_eq!(
-        typed(&converted(text, &["y"], true)),
-        "Cast(f>h) Loop(..f>f) Cast(f>h) Identity(.>.) Add(hh>h) Cast(h>f)"
-    );
-    assert_eq!(
-        typed(&converted(text, &["t"], false)),
-        "Cast(h>f) Loop(..h>h) Cast(h>f) Identity(.>.) Add(ff>f) Cast(f>h)"
+        typed(&converted(text, &[], false)),
+        "Cast(h>f) Loop(..f>f) Cast(f>h) Identity(.>.) Cast(f>h) Add(hh>h) Cast(h>f)"
     );
 }
 
@@ -88,10 +88,10 @@ fn attributes_name_the_type_that_is_written() {
     let text = "input s 1 int64; a = ConstantOfShape s; b = RandomNormal shape=[2]; c = Cast s to=1; y = Sum a b c;
         return y";
     let network = converted(text, &[], false);
-    assert_eq!(typed(&network), "ConstantOfShape(.>h) RandomNormal(>f) Cast(f>h) Cast(.>h) Sum(hhh>h)");
+    assert_eq!(typed(&network), "ConstantOfShape(.>h) RandomNormal(>f) Cast(.>h) Cast(f>h) Sum(hhh>h)");
     let nodes = &network.main().nodes;
     assert_eq!(nodes[0].attribute("value"), Some(&Attribute::Tensor(Tensor::vector(vec![f16::ZERO]))));
-    assert_eq!(nodes[3].int("to"), Some(10));
+    assert_eq!(nodes[2].int("to"), Some(10));
 }
 
 #[test]

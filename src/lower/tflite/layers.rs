@@ -12,12 +12,9 @@ use crate::tensor::{DType, Tensor};
 
 /// The code of zero in unsigned weights.
 const UNSIGNED_ZERO: i64 = 128;
-/// XNNPACK refuses a factor of 256 from sums to 8-bit codes. From 255 on, every sum but zero saturates,
-/// so a smaller weight scale that gives this factor changes no result.
-const LARGEST_MULTIPLIER: f32 = 255.5;
 
-/// Lays a layer whose input and output are of the right type already. `output` is how it writes codes, if it does.
-pub fn lay(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &Plan, quantization: &Quantization) {
+/// Appends a layer whose input and output are of the right type already. `output` is how it writes codes, if it does.
+pub fn append(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &Plan, quantization: &Quantization) {
     let (layer, weights, compute) = (&plan.layers[&node.id], &quantization.weights[&node.id], plan.compute(&node));
     if layer.is_table {
         return table(draft, &node, layer, weights);
@@ -41,10 +38,7 @@ pub fn lay(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &Pla
         _ => (weights.codes.clone(), 0),
     };
     let input_scale = plan.layer_input(node.id).map(|input| quantization[input].scale);
-    let narrow_output = output.filter(|output| !output.scheme.is_16_bit_integer());
-    let largest =
-        input_scale.zip(narrow_output).map_or(f32::MAX, |(input, output)| LARGEST_MULTIPLIER * output.scale / input);
-    let scales: Vec<_> = weights.steps.iter().map(|step| step.scale.min(largest)).collect();
+    let scales = quantization.kernel_scales(plan, node.id, output);
     let name = draft.network[layer.weight].name.clone();
     let mut stored = draft.network.add_value(scaled(name, codes, scales.clone(), zero, layer.linear.axes[0]));
     if compute == Compute::WeightsOnly {
@@ -76,7 +70,7 @@ pub fn lay(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &Pla
     draft.nodes.push(node);
 }
 
-/// Looks codes and scales up apart, since GATHER knows only one scale for a whole table.
+/// Looks up codes and scales separately, since GATHER knows only one scale for a whole table.
 fn table(draft: &mut Draft, node: &Node, layer: &Layer, weights: &Weights) {
     let (Some(indices), Some(output)) = (node.input(layer.linear.input_slot), node.output(0)) else { return };
     let mut rows = |suffix: &str, table: Tensor| -> ValueId {

@@ -48,7 +48,10 @@ fn execute(command: Command, options: &Options) -> Result<Status> {
     }
     match command {
         Command::Run(pipelines) => return pipelines::interpret_all(&pipelines, Mode::Run, options),
-        Command::Check(pipelines) => return pipelines::interpret_all(&pipelines, Mode::Check, options),
+        Command::Build(pipelines) => return pipelines::interpret_all(&pipelines, Mode::Build, options),
+        Command::Check { pipelines, no_samples } => {
+            return pipelines::interpret_all(&pipelines, if no_samples { Mode::Verify } else { Mode::Check }, options);
+        }
         Command::Diff { before, after, markdown, detail } => {
             let diff = Diff::between(&read_snapshot(&before)?, &read_snapshot(&after)?);
             let (verb, status) =

@@ -35,6 +35,7 @@ pub struct Pipeline {
 pub struct Export {
     pub path: PathBuf,
     pub snapshot: PathBuf,
+    pub recipe: PathBuf,
     pub report: Option<PathBuf>,
 }
 
@@ -62,8 +63,17 @@ impl Pipeline {
     }
 
     fn resolve(file: &Path, document: Document, origins: &Origins) -> Result<Self> {
-        let Document { mut calibration, mut evaluation, optimize, refine, mut quantize, overrides, accuracy, .. } =
-            document;
+        let Document {
+            mut calibration,
+            mut evaluation,
+            optimize,
+            refine,
+            mut quantize,
+            overrides,
+            accuracy,
+            outputs,
+            ..
+        } = document;
         let path = |key: &str, written: Option<PathBuf>| written.map(|written| origins.resolve(key, &written));
         let required = |table: &str, written: Option<PathBuf>, example: &str| {
             path(&format!("{table}.path"), written).ok_or_else(|| {
@@ -74,9 +84,11 @@ impl Pipeline {
         };
         let network = required("network", document.network.path, "model.onnx")?;
         let format = if has_extension(&network, &["tflite"]) { "tflite" } else { "onnx" };
+        let snapshot = path("export.snapshot", document.export.snapshot).unwrap_or_else(|| file.with_extension("snap"));
         let export = Export {
             path: required("export", document.export.path, &format!("out/model.int8.{format}"))?,
-            snapshot: path("export.snapshot", document.export.snapshot).unwrap_or_else(|| file.with_extension("snap")),
+            recipe: path("export.recipe", document.export.recipe).unwrap_or_else(|| snapshot.with_extension("recipe")),
+            snapshot,
             report: path("export.report", document.export.report),
         };
         if quantize.target.as_deref().is_some_and(|target| has_extension(target, &["toml"])) {
@@ -103,7 +115,7 @@ impl Pipeline {
                 .at_key("export.path"));
         }
         open_file(&network).map_err(|error| error.at_key("network.path"))?;
-        let settings = Settings { optimize, refine, quantize, overrides, accuracy };
+        let settings = Settings { optimize, refine, quantize, overrides, accuracy, outputs };
         Ok(Self { file: file.to_owned(), network, calibration, evaluation, settings, export, origins: origins.clone() })
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use miette::{Diagnostic, LabeledSpan, NamedSource, SourceCode};
 
@@ -13,8 +14,30 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, Clone)]
 pub struct Error(Box<Details>);
 
+/// What an [`Error`] is about, for a program that handles some and reports the rest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file could not be read or written. The error's source is the [`std::io::Error`].
+    Io,
+    /// The network is damaged, or holds something that cannot be quantized or executed.
+    Network,
+    /// A setting is wrong, or does not fit the network or the target.
+    Settings,
+    /// Samples are missing or do not fit the network, or it fails on one.
+    Samples,
+    /// The result is under the accuracy floor or a limit, or nothing could be quantized.
+    Accuracy,
+    /// [`Progress::is_cancelled`](crate::Progress::is_cancelled) stopped the work.
+    Cancelled,
+    /// Anything else.
+    Other,
+}
+
 #[derive(Debug, Clone)]
 struct Details {
+    kind: Option<ErrorKind>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     message: String,
     help: Option<String>,
     key: Option<String>,
@@ -23,7 +46,34 @@ struct Details {
 
 impl Error {
     pub(crate) fn new(message: impl Display) -> Self {
-        Self(Box::new(Details { message: message.to_string(), help: None, key: None, place: None }))
+        Self(Box::new(Details {
+            kind: None,
+            source: None,
+            message: message.to_string(),
+            help: None,
+            key: None,
+            place: None,
+        }))
+    }
+
+    /// An error that says what another library's does, and has it as its source.
+    pub(crate) fn caused_by(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let cause = cause.into();
+        let mut error = Self::new(&cause);
+        error.0.kind = cause.is::<std::io::Error>().then_some(ErrorKind::Io);
+        error.0.source = Some(cause.into());
+        error
+    }
+
+    /// What the error is about.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind.unwrap_or(ErrorKind::Other)
+    }
+
+    /// The first kind stands, since the code nearest to a fault knows it best.
+    pub(crate) fn of_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind.get_or_insert(kind);
+        self
     }
 
     /// Says what to write or do instead.
@@ -34,8 +84,12 @@ impl Error {
 
     /// Blames a setting by its dotted path, such as `override.1.nodes`. The first blame stands.
     pub(crate) fn at_key(mut self, key: impl Display) -> Self {
-        self.0.key.get_or_insert_with(|| key.to_string());
-        self
+        let kind = match self.0.key.get_or_insert_with(|| key.to_string()).split('.').next() {
+            Some("network") => ErrorKind::Network,
+            Some("calibration" | "evaluation") => ErrorKind::Samples,
+            _ => ErrorKind::Settings,
+        };
+        self.of_kind(kind)
     }
 
     /// Points at bytes of a text file.
@@ -63,7 +117,11 @@ impl Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl Diagnostic for Error {
     fn help(&self) -> Option<Box<dyn Display + '_>> {
@@ -84,9 +142,9 @@ pub(crate) trait InFile<T> {
     fn in_file(self, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Display> InFile<T> for Result<T, E> {
+impl<T, E: Into<Box<dyn std::error::Error + Send + Sync>>> InFile<T> for Result<T, E> {
     fn in_file(self, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::new(cause).within(path.display()))
+        self.map_err(|cause| Error::caused_by(cause).within(path.display()))
     }
 }
 

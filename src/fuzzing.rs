@@ -4,7 +4,6 @@ use std::path::Path;
 
 use crate::cache::Cache;
 use crate::data::{Dataset, Source};
-use crate::error::Result;
 use crate::format;
 use crate::ir::{Builder, Network};
 use crate::progress::Unwatched;
@@ -58,23 +57,7 @@ pub fn snapshot(bytes: &[u8]) {
     }
 }
 
-struct One(Sample);
-
-impl Samples for One {
-    fn count(&self) -> usize {
-        1
-    }
-
-    fn get(&self, _: usize) -> Result<Sample> {
-        Ok(self.0.clone())
-    }
-
-    fn digest(&self) -> blake3::Hash {
-        blake3::hash(&[])
-    }
-}
-
-fn small_sample(network: &Network) -> Option<One> {
+fn small_sample(network: &Network) -> Option<Vec<Sample>> {
     let ramp = |&input: &_| {
         let value: &crate::ir::Value = &network[input];
         let shape: Vec<_> = value.shape.as_ref()?.iter().map(|size| size.fixed().unwrap_or(1)).collect();
@@ -83,10 +66,11 @@ fn small_sample(network: &Network) -> Option<One> {
         Tensor::from_vec(shape, (0..count).map(|index| (index % 5) as f32 - 1.0).collect()).cast(value.dtype?)
     };
     let inputs = network.main().inputs.iter().map(ramp).collect::<Option<_>>()?;
-    Some(One(Sample { name: "ramp".to_owned(), graph: network.entries[0], inputs, label: None }))
+    Some(vec![Sample { name: "ramp".to_owned(), graph: network.entries[0], inputs, label: None }])
 }
 
 fn quantize(network: Network) {
+    crate::exec::hide_caught_panics();
     let sample = small_sample(&network);
     let mut settings = Settings::default();
     settings.accuracy.min_sqnr_db = Some(f64::NEG_INFINITY);
@@ -95,8 +79,7 @@ fn quantize(network: Network) {
         settings.refine.strategy = calibration.is_none().then_some(Strategy::Static);
         let context = Context { calibration, evaluation: None, cache: &Cache::disabled(), progress: &Unwatched };
         _ = stages::optimize(network.clone(), &settings)
-            .and_then(|optimized| stages::refine(optimized, &context))
-            .and_then(|refined| stages::quantize(&refined, &context))
+            .and_then(|optimized| stages::quantize(&stages::refine(optimized, context)?))
             .and_then(|artifact| format::encode(&artifact.network, "side"));
     }
 }

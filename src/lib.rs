@@ -50,11 +50,16 @@ mod operator_page;
 mod passes;
 mod plan;
 mod lower;
-mod record;
 mod calibrate;
+mod cost;
+mod evaluate;
 mod backward;
+mod sensitivity;
 mod transform;
 mod weights;
+mod search;
+mod record;
+mod recipe;
 mod stages;
 mod quantizer;
 #[cfg(feature = "cli")]
@@ -70,9 +75,10 @@ pub mod cli;
 #[doc(hidden)]
 pub mod fuzzing;
 
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
+pub use evaluate::{Accuracy, Figure, Metric, OutputAccuracy, SampleSource};
+pub use progress::Progress;
 pub use quantizer::{Attribute, Input, Network, NetworkBuilder, Quantized, Quantizer, TensorId};
-pub use record::{Accuracy, OutputAccuracy};
 pub use scheme::{Params, Range, Scheme, fake_quantization};
 pub use settings::Settings;
 pub use tensor::Element;

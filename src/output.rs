@@ -20,18 +20,30 @@ pub struct NetworkFiles {
     pub encoded: Encoded,
     /// It holds a hash of the side file, so new weights never replace those that the earlier network reads.
     pub side_name: String,
+    /// The BLAKE3 hash of the file. With a side file, it covers that too, and leaves out its name.
+    pub hash: String,
 }
 
 impl NetworkFiles {
     /// `path` matters only to a network that needs a side file.
     pub fn encode(network: &Network, path: &Path) -> Result<Self> {
         let encoded = format::encode(network, "")?;
-        let Some(side) = &encoded.side else { return Ok(Self { encoded, side_name: String::new() }) };
+        let hash =
+            disk::hash_chunks(&[&encoded.main[..], encoded.side.as_deref().unwrap_or_default()].concat()).to_string();
+        let Some(side) = &encoded.side else { return Ok(Self { encoded, side_name: String::new(), hash }) };
         let main_name = place::resolve(path)?.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let side_name =
             format!("{main_name}.{}{SIDE_EXTENSION}", &disk::hash_chunks(side).to_hex()[..SIDE_HASH_DIGITS]);
         drop(encoded);
-        Ok(Self { encoded: format::encode(network, &side_name)?, side_name })
+        Ok(Self { encoded: format::encode(network, &side_name)?, side_name, hash })
+    }
+
+    /// Whether the network at `path`, with its side file, is this one.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let side_is_there = |side: &Vec<_>| {
+            place::resolve(path).is_ok_and(|main| transaction::holds(&main.with_file_name(&self.side_name), side))
+        };
+        transaction::holds(path, &self.encoded.main) && self.encoded.side.iter().all(side_is_there)
     }
 
     pub fn size(&self) -> u64 {
@@ -81,7 +93,11 @@ mod tests {
         [&path, &earlier, &input, &unrelated].iter().for_each(|file| fs::write(file, "earlier").unwrap());
 
         let encoded = Encoded { main: vec!["graph".into()], side: Some(vec!["weights".into()]) };
-        let files = NetworkFiles { encoded, side_name: new.file_name().unwrap().to_str().unwrap().to_owned() };
+        let files = NetworkFiles {
+            encoded,
+            side_name: new.file_name().unwrap().to_str().unwrap().to_owned(),
+            hash: String::new(),
+        };
         let mut transaction = Transaction::begin(&[&path]).unwrap();
         files.stage(&mut transaction, &path, std::slice::from_ref(&input)).unwrap();
         assert!(earlier.exists() && !new.exists());

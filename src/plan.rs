@@ -27,7 +27,7 @@ use crate::ir::{Format, Linear, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Params, Range, Rounding, Scheme};
 use crate::settings::{Activations, Settings, Strategy};
 use crate::target::{BiasType, Target};
-pub use requests::validate;
+pub use requests::{matching, validate};
 pub use solve::Quantization;
 pub use weights::{WeightForm, Weights};
 

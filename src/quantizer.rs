@@ -1,28 +1,28 @@
 //! The library's way in: a pipeline's work, for a network and tensors that are in memory.
 
 mod network;
-mod reservoir;
+mod spool;
 
 use std::path::Path;
 
 use ndarray::{ArrayView, Dimension};
 
 use crate::cache::Cache;
-use crate::calibrate::{SampleRun, Statistics};
-use crate::error::{Error, Result, nearest};
-use crate::exec::Program;
+use crate::calibrate::{Cut, Runnable, SampleRun, Statistics, Wanted, observe, refuse_non_finite};
+use crate::error::{Error, ErrorKind, Result, nearest};
+use crate::evaluate::Accuracy;
 use crate::ir::ValueId;
 use crate::plan::ranges;
-use crate::progress::Unwatched;
-use crate::record::{Accuracy, Role};
-use crate::sample::{Sample, Samples};
-use crate::scheme::{Params, Range, Scheme};
+use crate::progress::{Progress, Unwatched};
+use crate::record::{Role, Storage};
+use crate::sample::{Sample, Samples, Subset};
+use crate::scheme::{Params, Range};
 use crate::settings::{InputId, Override, Settings};
 use crate::stages::{self, Artifact, Context, Optimized};
 use crate::tensor::{Element, Tensor};
 use crate::{data, output};
 pub use network::{Attribute, Network, NetworkBuilder, TensorId};
-use reservoir::Reservoir;
+use spool::Spool;
 
 /// One input of one sample.
 #[derive(Debug, Clone)]
@@ -40,12 +40,11 @@ impl Input {
 /// Work runs on rayon's current thread pool.
 pub struct Quantizer {
     optimized: Optimized,
-    program: Option<Program>,
-    /// The samples that the accuracy methods will work on: all of them, while they fit the memory budget.
-    kept: Reservoir,
-    /// Samples that `statistics` does not cover yet.
-    pending: Reservoir,
-    statistics: Statistics,
+    calibration: Spool,
+    evaluation: Spool,
+    /// What [`Self::range`] has measured, and how many calibration samples had been added by then.
+    extents: (Statistics, usize),
+    progress: Box<dyn Progress + Send>,
 }
 
 /// A quantized network, ready to be saved.
@@ -55,8 +54,13 @@ impl Quantizer {
     /// Optimizes the network and plans its quantization.
     pub fn new(network: Network, settings: &Settings) -> Result<Self> {
         let optimized = stages::optimize(network.0, settings)?;
-        let (kept, pending, statistics) = Default::default();
-        Ok(Self { optimized, program: None, kept, pending, statistics })
+        let (calibration, evaluation, extents) = Default::default();
+        Ok(Self { optimized, calibration, evaluation, extents, progress: Box::new(Unwatched) })
+    }
+
+    /// Reports later work to `progress`, which can also cancel it. A cancelled call loses nothing, and can be made again.
+    pub fn set_progress(&mut self, progress: impl Progress + Send + 'static) {
+        self.progress = Box::new(progress);
     }
 
     /// Fixes the range of an input, by name or binding id. It wins over any samples.
@@ -68,69 +72,96 @@ impl Quantizer {
 
     /// Adds one calibration sample, which must feed every input.
     ///
-    /// Its shapes and values are checked now. Samples run later, many at a time on all threads, so an
-    /// error that only running shows comes from a later call.
+    /// Its shapes and values are checked now. Samples run later, many at a time on all threads. If the network fails on
+    /// one, that later call returns the error and removes that sample alone, so it can be made again.
     pub fn refine(&mut self, inputs: impl IntoIterator<Item = Input>) -> Result<()> {
-        let name = format!("of refine call {}", self.statistics.samples + self.pending.count() + 1);
+        let sample = self.sample(format!("of refine call {}", self.calibration.added + 1), inputs)?;
+        self.calibration.add(sample)
+    }
+
+    /// Adds one evaluation sample, with its class if that is known. Without any, some calibration samples are held out.
+    pub fn evaluate(&mut self, inputs: impl IntoIterator<Item = Input>, label: Option<usize>) -> Result<()> {
+        let sample = self.sample(format!("of evaluate call {}", self.evaluation.added + 1), inputs)?;
+        self.evaluation.add(Sample { label: label.map(|label| label as i64), ..sample })
+    }
+
+    fn sample(&self, name: String, inputs: impl IntoIterator<Item = Input>) -> Result<Sample> {
         let inputs = inputs.into_iter().map(|Input(id, tensor)| (id, tensor)).collect();
-        let sample: Sample = data::conform(&self.optimized.network, name, inputs)?;
-        let (hash, budget) = (data::content_hash(&sample), self.optimized.settings.quantize.memory_budget_bytes());
-        self.kept.add(hash, sample.clone());
-        self.kept.trim(budget);
-        self.pending.add(hash, sample);
-        if self.pending.bytes() > budget { self.measure_pending() } else { Ok(()) }
+        data::conform(&self.optimized.network, name, inputs).map_err(|error| error.of_kind(ErrorKind::Samples))
     }
 
     /// A tensor's range: its override, or else the least and greatest value on the samples so far, or,
     /// before the first sample, the static table's.
     pub fn range(&mut self, tensor: &str) -> Result<Range> {
-        self.measure_pending()?;
+        self.measure_extents().map_err(|error| self.without_failing_sample(error))?;
         let Optimized { network, plan, .. } = &self.optimized;
         let table = ranges::static_table(network, &plan.pins);
         let Some(&value) = table.keys().find(|&&value| network[value].name == tensor) else {
             let near = nearest(tensor, table.keys().map(|&value: &ValueId| network[value].name.as_str()), 3);
             return Err(Error::new(format!("the optimized network has no float activation `{tensor}`"))
-                .with_help(format!("the nearest are {near}")));
+                .with_help(format!("the nearest are {near}"))
+                .of_kind(ErrorKind::Settings));
         };
-        if self.statistics.samples == 0 || plan.pins.contains_key(&value) {
+        if self.extents.0.samples == 0 || plan.pins.contains_key(&value) {
             return Ok(table[&value]);
         }
-        self.statistics.extent(value).ok_or_else(|| Error::new(format!("no sample gave `{tensor}` a finite value")))
+        self.extents.0.extent(value).ok_or_else(|| Error::new(format!("no sample gave `{tensor}` a finite value")))
     }
 
-    /// Quantizes with the overrides and samples so far. Fails if the result has collapsed or misses a limit.
+    /// Quantizes with the overrides and samples so far, just as a pipeline would. Fails if the result is under the
+    /// floor or a limit.
     pub fn export(&mut self) -> Result<Quantized> {
-        let is_complete = self.kept.count() == self.statistics.samples + self.pending.count();
-        if !is_complete {
-            self.measure_pending()?;
-        }
-        let calibration = (self.kept.count() > 0).then_some(&self.kept as &dyn Samples);
-        let context = Context { calibration, evaluation: None, cache: &Cache::disabled(), progress: &Unwatched };
-        let refined =
-            stages::refine_after(self.optimized.clone(), &context, (!is_complete).then_some(&self.statistics))?;
-        let artifact = stages::quantize(&refined, &context)?;
+        let artifact = self.quantize().map_err(|error| self.without_failing_sample(error))?;
         match artifact.record.shortfall {
-            Some(shortfall) => Err(Error::new(shortfall.message).with_help(shortfall.help)),
+            Some(shortfall) => {
+                Err(Error::new(shortfall.message).with_help(shortfall.help).of_kind(ErrorKind::Accuracy))
+            }
             None => Ok(Quantized(artifact)),
         }
     }
 
-    fn measure_pending(&mut self) -> Result<()> {
-        let samples = std::mem::take(&mut self.pending);
-        if samples.count() == 0 {
-            return Ok(());
+    fn quantize(&self) -> Result<Artifact> {
+        let [calibration, evaluation] = [&self.calibration, &self.evaluation].map(|spool| spool.view(0));
+        let [calibration, evaluation] =
+            [&calibration, &evaluation].map(|view| view.as_ref().map(|view| view as &dyn Samples));
+        let context = Context { calibration, evaluation, cache: &Cache::disabled(), progress: &*self.progress };
+        stages::quantize(&stages::refine(self.optimized.clone(), context)?)
+    }
+
+    fn measure_extents(&mut self) -> Result<()> {
+        if let Some(samples) = self.calibration.view(self.extents.1) {
+            let float = Runnable::new(&self.optimized.network, &Cut::default())
+                .map_err(|error| error.of_kind(ErrorKind::Network))?;
+            let run = SampleRun { task: "Calibrating", samples: Subset::whole(&samples), progress: &*self.progress };
+            self.extents.0.merge(&Statistics::collect(&float, &Wanted::default(), &run, &|_, _| ())?);
         }
-        let Optimized { network, plan, .. } = &self.optimized;
-        let program = match &mut self.program {
-            Some(program) => program,
-            none => none.insert(Program::new(network)?),
-        };
-        let pass =
-            SampleRun { task: "Calibrating", samples: &samples, indices: 0..samples.count(), progress: &Unwatched };
-        let measured = Statistics::collect(network, program, &self.optimized.binned(network, plan), &pass);
-        // The sample at fault must not spoil every later export.
-        self.statistics.merge(measured.inspect_err(|_| self.kept.remove_all(&samples))?);
+        self.extents.1 = self.calibration.added;
         Ok(())
+    }
+
+    /// If the float network fails on some sample, removes the first such and returns that failure in place of `error`.
+    fn without_failing_sample(&mut self, error: Error) -> Error {
+        let network = &self.optimized.network;
+        let Some(Ok(float)) = (error.kind() == ErrorKind::Samples).then(|| Runnable::new(network, &Cut::of(network)))
+        else {
+            return error;
+        };
+        let failure = |sample: Sample| {
+            let outputs = observe(&float.program, std::slice::from_ref(&sample), &mut [()]);
+            outputs
+                .and_then(|outputs| refuse_non_finite(&float, &sample, &outputs[0]))
+                .err()
+                .map(|error| (sample.name, error))
+        };
+        for spool in [&mut self.calibration, &mut self.evaluation] {
+            let found =
+                spool.view(0).and_then(|view| (0..view.count()).find_map(|index| failure(view.get(index).ok()?)));
+            if let Some((name, error)) = found {
+                spool.remove(&name);
+                return error;
+            }
+        }
+        error
     }
 }
 
@@ -143,11 +174,11 @@ impl Quantized {
     /// The scale and offset of an activation, if it is quantized.
     pub fn params(&self, tensor: &str) -> Option<Params> {
         let line = self.0.record.tensors.iter().find(|line| line.name == tensor && line.role == Role::Activation)?;
-        let scheme: Scheme = toml::Value::from(line.storage.as_str()).try_into().ok()?;
+        let Storage::Encoded(scheme) = line.storage else { return None };
         Some(Params { scheme, scale: line.scale?.min, offset: line.offset? })
     }
 
-    /// The result against the float network, on some of the calibration samples, if there were any.
+    /// The result against the float network, on samples that nothing was tuned on. `None` without two samples.
     pub fn accuracy(&self) -> Option<&Accuracy> {
         self.0.record.accuracy.as_ref()
     }

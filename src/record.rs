@@ -1,13 +1,24 @@
 //! What a run decided and measured, as plain data for snapshots, summaries and reports.
 
+mod size;
+
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
+use crate::cost::{Speed, Terms};
+use crate::evaluate::Accuracy;
+use crate::ir::Format;
 pub use crate::passes::Rewrite;
-use crate::scheme::Range;
+use crate::plan::Compute;
+use crate::scheme::{Range, Scheme};
+use crate::settings::Granularity;
 
 /// The account of one run, or of a plan, which has no measured parts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
+    /// `None` until the result has been encoded.
+    pub files: Option<Files>,
     /// Every setting that had an effect, defaults filled in, as dotted key and TOML value.
     pub settings: Vec<(String, String)>,
     /// What the optimize stage did.
@@ -18,41 +29,99 @@ pub struct Record {
     pub nodes: Vec<NodeRecord>,
     /// Every tensor that is stored in fewer bits, in graph order.
     pub tensors: Vec<TensorRecord>,
-    /// The share, 0 to 1, of the weighted layers' work that runs in integer kernels.
+    /// The share, 0 to 1, of the multiplications by weights and matrices that run in integer kernels.
     pub integer_share: f64,
-    /// `None` where there was no data to measure on.
+    /// On each kind of CPU that the target describes. Empty where speed is not modelled.
+    pub speeds: Vec<Speed>,
+    /// The work in the float network and in the quantized one, from which those estimates come.
+    pub work: [Terms; 2],
+    /// The input that marks padding, which was left out of all statistics.
+    pub padding_mask: Option<String>,
+    /// `None` where there were not two samples to measure on.
     pub accuracy: Option<Accuracy>,
-    /// Precision that the search raised to meet a limit.
+    /// Precision that the search raised.
     pub raised: Vec<Raised>,
-    /// Set when the result misses a limit or has collapsed, and so must not be written.
+    /// The overrides that would remove the most error.
+    pub advice: Vec<Advice>,
+    /// Set when the result must not be written.
     pub shortfall: Option<Shortfall>,
     /// Anything else that the user should know, a sentence each.
     pub notes: Vec<String>,
+}
+
+/// What a run read, and the network that it made.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Files {
+    pub inputs: Vec<Input>,
+    pub format: Format,
+    /// Side files included, as in the next.
+    pub float_bytes: u64,
+    pub bytes: u64,
+    /// The BLAKE3 hash of the quantized network.
+    pub hash: String,
+}
+
+/// Something that a run read, by its content.
+#[derive(Debug, Clone, PartialEq, Hash, Serialize, Deserialize)]
+pub struct Input {
+    pub role: InputRole,
+    pub hash: String,
+    pub samples: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum InputRole {
+    Network,
+    Calibration,
+    Evaluation,
+    Target,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RangeRecord {
     pub tensor: String,
     pub range: Range,
-    /// Where it came from: `measured`, `static`, `override 2`.
-    pub origin: String,
+    pub origin: RangeOrigin,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum RangeOrigin {
+    Measured,
+    Static,
+    /// With the override's position, from 0.
+    Override(usize),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NodeRecord {
     pub name: String,
     pub op: String,
-    /// An integer scheme, `Float16`, `Float32`, `runtime` or `weights-only`.
-    pub compute: String,
+    pub compute: Compute,
     pub reason: String,
-    /// It computes on float32 values although the pipeline quantizes.
+    /// It computes on float32 values although the pipeline quantizes activations, or it keeps float weights.
     pub stays_float: bool,
-    /// Bytes of the constants that it reads, before and after.
-    pub bytes: [u64; 2],
+    /// Of the constants that it reads and no earlier node does.
+    pub float_bytes: u64,
+    pub bytes: u64,
+    /// The name of the largest of those constants.
+    pub largest_constant: Option<String>,
     /// The noise that this node's own rounding adds, as SQNR in decibels.
     pub own_db: Option<f64>,
     /// Its output against the float network's, as SQNR in decibels.
     pub accumulated_db: Option<f64>,
+    /// Its predicted part, 0 to 1, of the outputs' error.
+    pub error_share: Option<f64>,
+    /// Its estimated part, 0 to 1, of the quantized network's time.
+    pub time_share: Option<f64>,
+}
+
+/// The form in which a tensor is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Storage {
+    Encoded(Scheme),
+    Weights { bits: u8, granularity: Granularity, block_size: usize },
+    Bias { bits: u8 },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,8 +140,7 @@ pub struct TensorRecord {
     /// The node that writes an activation or reads a constant; empty for a network input.
     pub node: String,
     pub role: Role,
-    /// Such as `QAsymmU8`, `int8/channel`, `int4/block32` or `int32`.
-    pub storage: String,
+    pub storage: Storage,
     /// The range that the codes were fitted to. `None` in a plan, as are the next two.
     pub range: Option<Range>,
     /// The smallest and largest scale, which are equal where there is one.
@@ -94,34 +162,17 @@ pub struct Bars {
     pub counts: Vec<u64>,
 }
 
-/// The quantized network against the float one.
+/// An override that would remove one source of error, and what it is predicted to do.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Accuracy {
-    /// How many samples were compared.
-    pub samples: usize,
-    /// Whether they were evaluation samples rather than calibration samples.
-    pub held_out: bool,
-    /// One entry for each output that could be compared.
-    pub outputs: Vec<OutputAccuracy>,
-}
-
-/// One output against the float network's.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct OutputAccuracy {
-    /// The output's name.
-    pub name: String,
-    /// Signal to quantization noise, in decibels, capped to stay finite.
-    pub sqnr_db: f64,
-    /// Cosine similarity.
-    pub cosine: f64,
-    /// The share of samples with the float network's top class, if the output is one row of scores.
-    pub agreement: Option<f64>,
-    /// Top-1 accuracy of the float and the quantized network, if the samples have labels.
-    pub top1: Option<[f64; 2]>,
-    /// Channels whose values are lost, however good the whole output looks.
-    pub lost_channels: usize,
+pub struct Advice {
+    /// The tensor whose rounding it removes.
+    pub tensor: String,
+    pub gain_db: f64,
+    /// The time that it adds, as a share of the present time. `None` where speed is not modelled.
+    pub added_time: Option<f64>,
+    pub added_bytes: u64,
+    /// The `[[override]]` table, as lines of TOML.
+    pub table: String,
 }
 
 /// A node whose precision was raised, or should be.
@@ -140,4 +191,27 @@ pub struct Shortfall {
     pub message: String,
     /// The tensors at fault and the lines that would fix or accept the result. Several lines.
     pub help: String,
+}
+
+impl fmt::Display for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Encoded(scheme) => scheme.fmt(f),
+            Self::Weights { bits, granularity: Granularity::Block, block_size } => {
+                write!(f, "int{bits}/block{block_size}")
+            }
+            Self::Weights { bits, granularity, .. } => write!(f, "int{bits}/{granularity}"),
+            Self::Bias { bits } => write!(f, "int{bits}"),
+        }
+    }
+}
+
+impl fmt::Display for RangeOrigin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Measured => f.write_str("measured"),
+            Self::Static => f.write_str("static"),
+            Self::Override(position) => write!(f, "override {}", position + 1),
+        }
+    }
 }

@@ -1,33 +1,11 @@
-//! A run's account as text for people: the snapshot, the difference of two, and the HTML page.
+//! A run's record as text for people: the snapshot, the difference of two, and the HTML page.
 
 pub mod diff;
 pub mod html;
 pub mod snapshot;
 pub mod words;
 
-use serde::Serialize;
-
-use crate::ir::Format;
 use crate::record::{NodeRecord, Record};
-
-/// What went into a run and what came of it.
-#[derive(Debug, Clone)]
-pub struct Account {
-    pub inputs: Vec<Input>,
-    pub format: Format,
-    /// Bytes on disk of the float and the quantized network, side files included.
-    pub size: [u64; 2],
-    pub record: Record,
-}
-
-/// Something that a run read, by its content.
-#[derive(Debug, Clone, Hash, Serialize)]
-pub struct Input {
-    /// `network`, `calibration`, `evaluation` or `target`.
-    pub role: &'static str,
-    pub hash: String,
-    pub samples: Option<usize>,
-}
 
 /// The nodes that stay float, grouped by reason, in the order of each group's first node.
 pub fn float_groups(record: &Record) -> Vec<(&str, Vec<&NodeRecord>)> {

@@ -21,8 +21,11 @@ pub struct Settings {
     /// Exceptions, in order; the last match wins.
     #[serde(rename = "override")]
     pub overrides: Vec<Override>,
-    /// Limits to meet. Without any, a floor that catches ruin holds.
+    /// Limits to meet. They take the place of the default aim, and add to the floor.
     pub accuracy: Limits,
+    /// How outputs are judged, in order; the last match wins.
+    #[serde(rename = "output")]
+    pub outputs: Vec<Output>,
 }
 
 /// Declares a table of the pipeline file, in which every key may be left out.
@@ -90,7 +93,7 @@ table! {
     Refine {
         /// Where ranges come from. With calibration samples the default is `dynamic`.
         strategy: Option<Strategy> = None,
-        /// How a measured range is chosen. The default is `minmax` at `fast` effort, otherwise `mse`.
+        /// How a measured range is chosen. The default is `minmax` at `fast` effort, otherwise `sensitivity`.
         method: Option<Method> = None,
         /// The share of values, in percent, that the `percentile` method keeps inside the range.
         percentile: f64 = 99.999,
@@ -105,6 +108,9 @@ table! {
         target: Option<PathBuf> = None,
         /// The scheme of activations. The default is the target's.
         scheme: Option<Scheme> = None,
+        /// Where integer kernels run. The default is `where-faster` on CPU targets. It is `everywhere` on the
+        /// others, and with an integer `scheme`, the static strategy or `preserve-type = false`.
+        integer: Option<Integer> = None,
         /// Which accuracy methods run.
         effort: Effort = Effort::Balanced,
         /// Bits per weight: 8 or 4.
@@ -168,6 +174,57 @@ table! {
         min_agreement: Option<f64> = None,
         /// The most top-1 accuracy, 0 to 1, that may be lost. It needs labelled evaluation samples.
         max_top1_drop: Option<f64> = None,
+        /// The most Kullback-Leibler divergence per token, in nats, of an output of kind `tokens`.
+        max_kl: Option<f64> = None,
+    }
+}
+
+table! {
+    /// How some outputs are judged. Its limits replace those of `[accuracy]`, for these outputs alone.
+    Output {
+        /// Outputs by name; `*` and `?` are wildcards.
+        name: Option<String> = None,
+        /// What they hold. The default is inferred from the graph and the float outputs.
+        kind: Option<OutputKind> = None,
+        /// The least signal-to-noise ratio, in decibels. `-inf` accepts anything.
+        min_sqnr_db: Option<f64> = None,
+        /// The least share, 0 to 1, of top classes, tokens or ids that are the float network's.
+        min_agreement: Option<f64> = None,
+        /// The most top-1 accuracy, 0 to 1, that may be lost. It needs labelled evaluation samples.
+        max_top1_drop: Option<f64> = None,
+        /// The most Kullback-Leibler divergence per token, in nats.
+        max_kl: Option<f64> = None,
+    }
+}
+
+words! {
+    /// What an output holds, which decides how it is judged.
+    OutputKind {
+        /// Scores of which the largest counts, per row or per pixel.
+        Classes,
+        /// Next-token logits.
+        Tokens,
+        /// Scores that are passed through a sigmoid.
+        Logits,
+        /// A vector whose direction counts.
+        Embedding,
+        /// Integers.
+        Ids,
+        /// Anything else.
+        Values,
+        /// A cache or a debugging output, which is not judged.
+        Ignored,
+    }
+}
+
+words! {
+    /// Where integer kernels run.
+    Integer {
+        /// Only where they are faster than float kernels. Other layers still store integer weights.
+        #[serde(rename = "where-faster")]
+        WhereFaster,
+        /// Wherever the target has them, as far as accuracy allows.
+        Everywhere,
     }
 }
 
@@ -192,6 +249,8 @@ words! {
         Entropy,
         /// The least squared error.
         Mse,
+        /// The least error in the network's outputs, allowing for samples that reach further than those seen.
+        Sensitivity,
     }
 }
 
@@ -200,7 +259,7 @@ words! {
     Effort {
         /// Min/max ranges and nearest rounding.
         Fast,
-        /// Ranges of least error, channel scaling and bias correction.
+        /// Ranges by sensitivity, channel scaling and bias correction.
         Balanced,
         /// Also refitted weights, error-compensated rounding and weight-scale search.
         Best,
@@ -255,7 +314,7 @@ impl From<&str> for InputId {
 
 impl Settings {
     pub(crate) fn method(&self) -> Method {
-        let by_effort = if self.quantize.effort == Effort::Fast { Method::MinMax } else { Method::Mse };
+        let by_effort = if self.quantize.effort == Effort::Fast { Method::MinMax } else { Method::Sensitivity };
         self.refine.method.unwrap_or(by_effort)
     }
 }
@@ -273,6 +332,33 @@ pub(crate) struct Methods {
 impl Methods {
     pub(crate) fn changes_weights(self) -> bool {
         self.refit || self.compensated_rounding || self.weight_scale_search
+    }
+}
+
+impl Limits {
+    pub(crate) fn are_set(&self) -> bool {
+        *self != Self::default()
+    }
+
+    /// Whether the floor is switched off.
+    pub(crate) fn waive_floor(&self) -> bool {
+        self.min_sqnr_db == Some(f64::NEG_INFINITY)
+    }
+
+    pub(crate) fn accept_anything(&self) -> bool {
+        *self == Self { min_sqnr_db: Some(f64::NEG_INFINITY), ..Self::default() }
+    }
+}
+
+impl Output {
+    /// Its own limits, and `others` where it has none.
+    pub(crate) fn limits(&self, others: &Limits) -> Limits {
+        Limits {
+            min_sqnr_db: self.min_sqnr_db.or(others.min_sqnr_db),
+            min_agreement: self.min_agreement.or(others.min_agreement),
+            max_top1_drop: self.max_top1_drop.or(others.max_top1_drop),
+            max_kl: self.max_kl.or(others.max_kl),
+        }
     }
 }
 

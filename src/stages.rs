@@ -1,30 +1,39 @@
 //! The stages between load and export, as plain functions with a result type each.
 
-mod account;
-mod limits;
+mod attempt;
 mod quantize;
+mod ranges;
+mod record;
 mod refine;
-mod runnable;
-mod search;
+mod speed;
+
+use std::collections::BTreeMap;
 
 use crate::cache::Cache;
-use crate::error::{Error, Result};
+use crate::calibrate::Cut;
+use crate::cost::{Sizes, Table};
+use crate::error::{Error, ErrorKind, Result};
+use crate::evaluate::{self, Rule};
 use crate::ir::{Format, Kind, Network, Node, ValueId};
+use crate::passes::{FoldedConstants, Rewrite};
 use crate::plan::{self, Constraints, Plan};
 use crate::progress::Progress;
-use crate::record::{Record, Rewrite};
+use crate::recipe::{Basis, Recipe};
+use crate::record::Record;
 use crate::sample::Samples;
-use crate::settings::{InputId, Settings};
+use crate::settings::{Activations, InputId, Integer, Settings, Strategy};
 use crate::target::Target;
 use crate::tensor::DType;
-use crate::{format, passes};
-pub use quantize::{Artifact, quantize};
-pub use refine::{refine, refine_after};
+use crate::{format, lower, passes};
+pub use quantize::quantize;
+pub use record::dotted_keys;
+pub use refine::refine;
 
 /// The first opset with a scale per channel.
 const PER_CHANNEL_OPSET: i64 = 13;
 
 /// What the stages draw on.
+#[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub calibration: Option<&'a dyn Samples>,
     pub evaluation: Option<&'a dyn Samples>,
@@ -39,17 +48,37 @@ pub struct Optimized {
     pub settings: Settings,
     pub plan: Plan,
     target: Target,
+    pub folded: FoldedConstants,
     rewrites: Vec<Rewrite>,
+    /// The target's kernel times.
+    tables: Vec<Table>,
+    /// How each output is judged.
+    rules: BTreeMap<ValueId, Rule>,
 }
 
-pub fn optimize(mut network: Network, settings: &Settings) -> Result<Optimized> {
+/// The quantized network, the recipe that gives it, and the account of it.
+pub struct Artifact {
+    pub network: Network,
+    pub recipe: Recipe,
+    pub record: Record,
+}
+
+pub fn optimize(network: Network, settings: &Settings) -> Result<Optimized> {
+    optimize_with(network, settings, FoldedConstants::default())
+}
+
+/// As [`optimize`], with the folded constants of an earlier run.
+pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedConstants) -> Result<Optimized> {
     let target = Target::resolve(settings.quantize.target.as_deref(), network.format)?;
     plan::validate(settings, &target)?;
     refuse_quantized(&network)?;
     passes::fix_input_shapes(&mut network, &settings.optimize.input_shapes)?;
     let mut rewrites = Vec::new();
     if network.format == Format::Onnx {
-        rewrites.extend(passes::upgrade_opset(&mut network, PER_CHANNEL_OPSET)?);
+        rewrites.extend(
+            passes::upgrade_opset(&mut network, PER_CHANNEL_OPSET)
+                .map_err(|error| error.of_kind(ErrorKind::Network))?,
+        );
     }
     let is_named = |name: &str| {
         settings.overrides.iter().any(|rule| {
@@ -57,16 +86,80 @@ pub fn optimize(mut network: Network, settings: &Settings) -> Result<Optimized> 
                 || matches!(&rule.input, Some(InputId::Name(written)) if written == name)
         })
     };
-    rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named, &Default::default())?);
+    rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named, &folded)?);
     type_layer_inputs(&mut network);
     let plan = Plan::new(&network, settings, &target, &Constraints::default())?;
-    Ok(Optimized { network, settings: settings.clone(), plan, target, rewrites })
+    let (tables, rules) = (Table::of_target(&target)?, evaluate::rules(&network, settings)?);
+    if settings.quantize.integer == Some(Integer::WhereFaster) && tables.is_empty() {
+        return Err(Error::new(format!(
+            "the target `{}` has no kernel times to tell where integers are faster",
+            target.name
+        ))
+        .with_help("write `integer = \"everywhere\"`, or leave the key out")
+        .at_key("quantize.integer"));
+    }
+    Ok(Optimized { network, settings: settings.clone(), plan, target, folded, rewrites, tables, rules })
 }
 
 impl Optimized {
-    /// What will be quantized, what stays float, and why.
-    pub fn plan_record(&self) -> Record {
-        account::planned(self, &self.network, &self.plan, None)
+    /// What will be quantized, what stays float, and why, as far as can be told without samples.
+    pub fn plan_record(&self) -> Result<Record> {
+        let (sizes, mut recipe) = (Sizes::declared(&self.network), Recipe::default());
+        if let Some(sizes) = &sizes {
+            recipe.constraints = self.where_faster(recipe.constraints, sizes)?;
+        }
+        let mut record = record::planned(self, &recipe.plan(self.basis())?, sizes.as_ref(), None);
+        if sizes.is_none() && self.integer() == Integer::WhereFaster {
+            record.notes.push(
+                "Some sizes show only on samples, so `run` may leave more in float kernels where those are faster."
+                    .to_owned(),
+            );
+        }
+        let cut = Cut::of(&self.network);
+        if let Some(refusal) = &cut.refusal {
+            let consequence = match self.ranges_behind(&cut).is_empty() {
+                true => "Only the part of the network before that can be measured",
+                false => "`run` will refuse to calibrate the network",
+            };
+            record.notes.push(format!("quantline {refusal}. {consequence}."));
+        }
+        Ok(record)
+    }
+
+    /// The network that a recipe gives. Its record has decisions and scales, and nothing that samples show.
+    pub fn build(&self, recipe: Recipe) -> Result<Artifact> {
+        let planned = recipe.plan(self.basis())?;
+        let quantization = recipe.solve(&planned, &self.target)?;
+        let network = lower::export(&planned.transformed.network, &planned.plan, &quantization, &self.target)?;
+        Ok(Artifact { network, record: record::planned(self, &planned, None, Some(&quantization)), recipe })
+    }
+
+    /// The settings that have an effect, as dotted keys.
+    pub fn listed_settings(&self) -> Vec<(String, String)> {
+        record::listed(self)
+    }
+
+    fn basis(&self) -> Basis<'_> {
+        Basis { network: &self.network, settings: &self.settings, target: &self.target }
+    }
+
+    fn is_static(&self) -> bool {
+        self.settings.refine.strategy == Some(Strategy::Static)
+    }
+
+    /// A pipeline that says how its integers should run gets them wherever they can, as in Arm NN.
+    fn integer(&self) -> Integer {
+        let quantize = &self.settings.quantize;
+        let is_spelled_out =
+            quantize.scheme.is_some() || quantize.activations != Activations::Calibrated || self.is_static();
+        let is_left_open = !is_spelled_out && self.plan.preserve_type && !self.tables.is_empty();
+        quantize.integer.unwrap_or(if is_left_open { Integer::WhereFaster } else { Integer::Everywhere })
+    }
+
+    /// The tensors that would have to be calibrated behind an operator that cannot be executed.
+    fn ranges_behind(&self, cut: &Cut) -> Vec<ValueId> {
+        let behind = cut.behind(&self.network);
+        self.plan.ranged_values(&self.network).filter(|value| !self.is_static() && behind.contains(value)).collect()
     }
 
     /// Plans again under other `[quantize]`, `[refine]` or override settings for the same target.

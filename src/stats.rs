@@ -58,7 +58,7 @@ pub fn choose_range(histogram: &Histogram, extent: Range, choice: &Choice) -> Ra
         Method::MinMax => values.reach(),
         Method::Percentile => values.reach_without(values.total() * (1.0 - choice.percentile / 100.0) / 2.0),
         Method::Entropy => entropy::least_divergence(&values, choice.scheme),
-        Method::Mse => mse::least_error(&values, choice.scheme),
+        Method::Mse | Method::Sensitivity => mse::least_error(&values, choice.scheme),
     };
     // A percentile of a very sparse tensor holds nothing but zeros.
     if reach.width() == 0.0 { bounds } else { clamp(Range::of(-reach.below as f32, reach.above as f32), bounds) }

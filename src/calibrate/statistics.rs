@@ -1,108 +1,157 @@
-//! Calibration: every activation's extent and, where asked for, its histogram, in flat memory.
+//! The one accumulator of calibration: extents, shapes, and histograms and channel peaks where they are asked for.
 
 use std::collections::BTreeSet;
 
+use itertools::izip;
 use serde::{Deserialize, Serialize};
 
-use super::{SampleRun, Tokens, accuracy, observe};
+use super::peaks::Tally;
+use super::{Axes, Padding, Peaks, Runnable, SampleRun, Tokens, observe, refuse_non_finite};
+use crate::data::content_hash;
 use crate::error::Result;
-use crate::exec::{Observer, Program};
-use crate::ir::{Network, ValueId};
+use crate::exec::Observer;
+use crate::ir::ValueId;
 use crate::sample::Sample;
 use crate::scheme::Range;
 use crate::stats::{Extent, Histogram};
-use crate::tensor::View;
+use crate::tensor::{Tensor, View};
+
+/// What to gather besides extents and shapes.
+#[derive(Clone, Default, Hash)]
+pub struct Wanted {
+    pub histograms: BTreeSet<ValueId>,
+    /// With these, every activation gets its peaks.
+    pub axes: Option<Axes>,
+    pub padding: Padding,
+}
 
 /// What the samples showed, by value. Merging is exact, so their order does not matter.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Statistics {
     values: Vec<ValueStatistics>,
     pub samples: usize,
+    /// A short hash of each distinct sample.
+    pub fingerprints: BTreeSet<u64>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ValueStatistics {
     pub extent: Extent,
     pub histogram: Option<Box<Histogram>>,
+    peaks: Peaks,
     /// Over all samples, padding included.
     pub elements: u64,
-    /// The largest size of the last axis.
-    pub width: usize,
+    /// The largest that it had.
+    pub shape: Vec<usize>,
 }
 
-struct Collector {
-    statistics: Statistics,
+struct Collector<'a> {
+    wanted: &'a Wanted,
+    values: Vec<(ValueStatistics, Tally)>,
     tokens: Tokens,
 }
 
 impl Statistics {
+    /// `keep` is handed each sample's position and outputs, which saves running it again for them.
     pub fn collect(
-        network: &Network,
-        program: &Program,
-        binned: &BTreeSet<ValueId>,
-        pass: &SampleRun<'_>,
+        float: &Runnable,
+        wanted: &Wanted,
+        run: &SampleRun<'_>,
+        keep: &(dyn Fn(usize, Vec<Tensor>) + Sync),
     ) -> Result<Self> {
-        let mut empty = Self { values: vec![ValueStatistics::default(); network.values.len()], samples: 1 };
-        binned.iter().for_each(|value| empty.values[value.0].histogram = Some(Box::default()));
-        let of_group = |_, samples: &[Sample]| {
-            let collector = |sample| Collector { statistics: empty.clone(), tokens: Tokens::of(network, sample) };
+        let count = float.network.values.len();
+        let of_group = |first, samples: &[Sample]| {
+            let collector = |sample| Collector {
+                wanted,
+                values: vec![Default::default(); count],
+                tokens: wanted.padding.tokens(sample),
+            };
             let mut collectors: Vec<_> = samples.iter().map(collector).collect();
-            for (sample, outputs) in samples.iter().zip(observe(program, samples, &mut collectors)?) {
-                accuracy::refuse_non_finite(network, program, sample, &outputs)?;
+            for (index, sample, outputs) in izip!(first.., samples, observe(&float.program, samples, &mut collectors)?)
+            {
+                refuse_non_finite(float, sample, &outputs)?;
+                keep(index, outputs);
             }
-            Ok(collectors)
+            Ok(collectors.into_iter().zip(samples.iter().map(Self::fingerprint)).collect())
         };
-        let mut total = Self::default();
-        pass.run(program.group_size(), of_group, |collector| total.merge(collector.statistics))?;
+        let mut total = Self { values: vec![ValueStatistics::default(); count], ..Self::default() };
+        run.in_groups(float.program.group_size(), of_group, |(collector, fingerprint): (Collector, u64)| {
+            total.samples += 1;
+            total.fingerprints.insert(fingerprint);
+            for (id, (ours, (theirs, tally))) in total.values.iter_mut().zip(collector.values).enumerate() {
+                match &wanted.axes {
+                    Some(axes) if axes.contains_key(&ValueId(id)) => ours.peaks.add(&tally),
+                    Some(_) if theirs.elements > 0 => ours.peaks.add(&Tally::of_extent(theirs.extent.range)),
+                    _ => {}
+                }
+                ours.merge(&theirs);
+            }
+        })?;
         Ok(total)
     }
 
-    pub fn merge(&mut self, other: Self) {
-        self.samples += other.samples;
-        self.values.resize_with(self.values.len().max(other.values.len()), ValueStatistics::default);
-        for (ours, theirs) in self.values.iter_mut().zip(other.values) {
-            ours.extent.merge(&theirs.extent);
-            ours.elements += theirs.elements;
-            ours.width = ours.width.max(theirs.width);
-            match (&mut ours.histogram, theirs.histogram) {
-                (Some(ours), Some(theirs)) => ours.merge(&theirs),
-                (ours @ None, theirs) => *ours = theirs,
-                (Some(_), None) => {}
-            }
-        }
+    pub fn fingerprint(sample: &Sample) -> u64 {
+        bytemuck::pod_read_unaligned(&content_hash(sample).as_bytes()[..8])
     }
 
-    /// Takes over what `other` knows of the values for which `is_same` holds.
-    pub fn adopt(&mut self, other: &Self, is_same: impl Fn(ValueId) -> bool) {
-        let pairs = self.values.iter_mut().zip(&other.values).enumerate();
-        for (_, (ours, theirs)) in pairs.filter(|(id, _)| is_same(ValueId(*id))) {
-            (ours.extent, ours.histogram) = (theirs.extent, theirs.histogram.clone());
-        }
+    pub fn merge(&mut self, other: &Self) {
+        self.samples += other.samples;
+        self.fingerprints.extend(&other.fingerprints);
+        self.values.resize_with(self.values.len().max(other.values.len()), ValueStatistics::default);
+        self.values.iter_mut().zip(&other.values).for_each(|(ours, theirs)| ours.merge(theirs));
     }
 
     pub fn get(&self, value: ValueId) -> Option<&ValueStatistics> {
-        self.values.get(value.0)
+        self.values.get(value.0).filter(|statistics| statistics.elements > 0)
     }
 
     /// The least and greatest finite value, if there was one.
     pub fn extent(&self, value: ValueId) -> Option<Range> {
         Some(self.get(value)?.extent.range).filter(|range| !range.is_empty())
     }
+
+    pub fn peaks(&self, value: ValueId) -> Option<&Peaks> {
+        Some(&self.get(value)?.peaks).filter(|peaks| peaks.samples > 0 && !peaks.is_unusable)
+    }
 }
 
-impl Observer for Collector {
+impl ValueStatistics {
+    fn merge(&mut self, other: &Self) {
+        self.extent.merge(&other.extent);
+        self.peaks.merge(&other.peaks);
+        self.elements += other.elements;
+        self.widen_shape(&other.shape);
+        if let Some(theirs) = &other.histogram {
+            self.histogram.get_or_insert_default().merge(theirs);
+        }
+    }
+
+    fn widen_shape(&mut self, shape: &[usize]) {
+        let size = |shape: &[usize]| (!shape.is_empty(), shape.iter().product::<usize>());
+        if (size(shape), shape) > (size(&self.shape), &self.shape[..]) {
+            self.shape = shape.to_vec();
+        }
+    }
+}
+
+impl Observer for Collector<'_> {
     fn wants(&self, value: ValueId) -> bool {
-        value.0 < self.statistics.values.len()
+        value.0 < self.values.len()
     }
 
     fn observe(&mut self, value: ValueId, part: View<'_>) {
-        let statistics = &mut self.statistics.values[value.0];
+        let (statistics, tally) = &mut self.values[value.0];
         statistics.elements += part.data.len() as u64;
-        statistics.width = statistics.width.max(part.shape.last().copied().unwrap_or(1));
+        statistics.widen_shape(part.shape);
+        let axis = self.wanted.axes.as_ref().and_then(|axes| axes.get(&value));
+        let is_binned = self.wanted.histograms.contains(&value);
         self.tokens.each_real(part, |real| {
             statistics.extent.add(real.data);
-            if let Some(histogram) = &mut statistics.histogram {
-                histogram.add(real.data);
+            if let Some(&axis) = axis {
+                tally.add(real, axis);
+            }
+            if is_binned {
+                statistics.histogram.get_or_insert_default().add(real.data);
             }
         });
     }

@@ -11,7 +11,8 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 #[command(after_help = "\
 Examples:
   quantline init model.onnx     Write model.toml, a pipeline file to fill in
-  quantline run model.toml      Write the quantized network and the snapshot model.snap
+  quantline run model.toml      Write the quantized network, model.recipe and model.snap
+  quantline build model.toml    Write the same network again, without the samples
   quantline check model.toml    In CI: fail if the snapshot would change
 
 Exit status: 0 done, 1 a finding (a snapshot differs, or accuracy is under its limit), 2 could not run.")]
@@ -97,18 +98,28 @@ Examples:
         #[command(flatten)]
         detail: Detail,
     },
-    /// Run pipelines; write each one's network, snapshot and report
+    /// Run pipelines; write each one's network, recipe, snapshot and report
     #[command(after_help = "\
 Examples:
   quantline run model.toml
   quantline run model.toml --set quantize.effort=best --set export.report=out/report.html")]
     Run(Pipelines),
-    /// Run pipelines without writing; fail with a diff where a snapshot would change
+    /// Write each pipeline's network from its float network and its recipe, without the samples
+    #[command(after_help = "Example:\n  quantline build model.toml")]
+    Build(Pipelines),
+    /// Run pipelines without writing; fail where a snapshot would change or a network is not its recipe's
     #[command(after_help = "\
 Examples:
   quantline check pipelines/*.toml
-  quantline check model.toml --set quantize.scheme=QAsymmS8    What would this setting change?")]
-    Check(Pipelines),
+  quantline check model.toml --set quantize.scheme=QAsymmS8    What would this setting change?
+  quantline check --no-samples model.toml                      In a clone that lacks the samples")]
+    Check {
+        #[command(flatten)]
+        pipelines: Pipelines,
+        /// Read no samples: only verify the pipeline, recipe, snapshot and network against one another
+        #[arg(long)]
+        no_samples: bool,
+    },
     /// Compare two snapshots; fail if they differ
     #[command(after_help = "\
 Examples:

@@ -1,4 +1,4 @@
-//! The `run` and `check` commands: each pipeline in turn, whatever became of the one before.
+//! The `run`, `build` and `check` commands: each pipeline in turn, whatever became of the one before.
 
 use std::path::Path;
 
@@ -18,11 +18,11 @@ pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Re
     // Where a signal is ignored, as under nohup, this fails and the long stages stay immune to it.
     let _ = ctrlc::try_set_handler(interrupted);
     let before_writing = || drop(ctrlc::set_handler(interrupted));
-    let cache = open_cache(options);
+    let cache = if matches!(mode, Mode::Run | Mode::Check) { open_cache(options) } else { Cache::disabled() };
     let (mut statuses, mut documents, mut done) = (Vec::new(), Vec::new(), Vec::new());
     for file in &arguments.files {
         let result = Pipeline::load(file, &arguments.sets.sets).and_then(|pipeline| {
-            if mode == Mode::Run {
+            if matches!(mode, Mode::Run | Mode::Build) {
                 pipeline::refuse_shared_outputs(&pipeline, &done)?;
             }
             Ok((pipeline::interpret(&pipeline, mode, &cache, &Bar::new(), before_writing)?, pipeline))
@@ -44,10 +44,10 @@ pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Re
         } else {
             print(&summary::outcome(file, &pipeline, &outcome, arguments.detail.limit()))?;
         }
-        if let Verdict::Refused(error) | Verdict::Unrecorded(error) = &outcome.verdict {
+        if let Some(error) = outcome.verdict.fault() {
             terminal::complain(error);
         }
-        let is_done = matches!(outcome.verdict, Verdict::Written { .. } | Verdict::Matches);
+        let is_done = matches!(outcome.verdict, Verdict::Written { .. } | Verdict::Built { .. } | Verdict::Matches);
         statuses.push(if is_done { Status::Done } else { Status::Finding });
         done.push(pipeline);
     }
@@ -82,30 +82,39 @@ fn error_json(error: &Error) -> Value {
 }
 
 fn outcome_json(file: &Path, pipeline: &Pipeline, outcome: &Outcome) -> Value {
-    let (export, account, record) = (&pipeline.export, &outcome.account, &outcome.account.record);
-    let (status, error, diff) = match &outcome.verdict {
-        Verdict::Written { .. } => ("written", None, None),
-        Verdict::Matches => ("matches", None, None),
-        Verdict::Differs(diff) => ("differs", None, Some(diff)),
-        Verdict::Unrecorded(error) => ("unrecorded", Some(error), None),
-        Verdict::Refused(error) => ("refused", Some(error), None),
+    let export = &pipeline.export;
+    let (status, diff) = match &outcome.verdict {
+        Verdict::Written { .. } => ("written", None),
+        Verdict::Built { .. } => ("built", None),
+        Verdict::Matches => ("matches", None),
+        Verdict::Differs(diff, _) => ("differs", Some(diff)),
+        Verdict::Unrecorded(_) => ("unrecorded", None),
+        Verdict::Inconsistent(_) => ("inconsistent", None),
+        Verdict::Refused(_) => ("refused", None),
     };
-    let floats = record.nodes.iter().filter(|node| node.stays_float);
+    let record = outcome.record.as_ref();
+    let files = record.and_then(|record| record.files.as_ref());
+    let floats = record.iter().flat_map(|record| &record.nodes).filter(|node| node.stays_float);
     json!({
         "pipeline": text(file),
         "status": status,
-        "error": error.map(error_json),
+        "error": outcome.verdict.fault().map(error_json),
         "diff": diff,
         "network": text(&export.path),
+        "recipe": text(&export.recipe),
         "snapshot": text(&export.snapshot),
         "report": export.report.as_deref().map(text),
-        "inputs": account.inputs,
-        "bytes": { "before": account.size[0], "after": account.size[1] },
-        "integer_share": record.integer_share,
-        "accuracy": record.accuracy,
+        "inputs": files.map(|files| &files.inputs),
+        "bytes": files.map(|files| json!({ "before": files.float_bytes, "after": files.bytes })),
+        "integer_share": record.map(|record| record.integer_share),
+        "speed": record.map(|record| &record.speeds),
+        "padding_mask": record.map(|record| &record.padding_mask),
+        "accuracy": record.map(|record| &record.accuracy),
         "float_nodes": floats.map(|node| json!({ "name": node.name, "op": node.op, "reason": node.reason })).collect::<Value>(),
-        "raised": record.raised,
-        "notes": record.notes,
+        "raised": record.map(|record| &record.raised),
+        "advice": record.map(|record| &record.advice),
+        "work": record.map(|record| json!({ "float": record.work[0], "quantized": record.work[1] })),
+        "notes": record.map(|record| &record.notes),
         "cached": outcome.cached,
         "seconds": outcome.times.iter().map(|(stage, time)| (*stage, time.as_secs_f64())).collect::<Value>(),
     })

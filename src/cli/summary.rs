@@ -1,4 +1,4 @@
-//! What `run`, `check` and `plan` say about a pipeline.
+//! What `run`, `build`, `check` and `plan` say about a pipeline.
 
 use std::path::Path;
 
@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::terminal::{QUIET, STRONG, shown, table};
 use crate::config::Pipeline;
+use crate::evaluate::Accuracy;
 use crate::pipeline::{Outcome, Verdict};
-use crate::record::{NodeRecord, Record};
+use crate::record::{Files, NodeRecord, Record};
 use crate::report::words::{self, bytes, counted, percent, printable};
 use crate::report::{float_groups, grouped};
 
@@ -63,51 +64,78 @@ impl Sheet {
 pub fn outcome(file: &Path, pipeline: &Pipeline, outcome: &Outcome, limit: usize) -> String {
     let export = &pipeline.export;
     let mut sheet = Sheet { text: String::new(), limit };
+    let fate =
+        |path: &Path, changed: &bool| [format!("{}{}", path.display(), if *changed { "" } else { " (unchanged)" })];
     match &outcome.verdict {
         Verdict::Matches => return heading(file, GOOD, "the snapshot matches"),
-        Verdict::Unrecorded(_) => return heading(file, BAD, "no snapshot to compare with"),
-        Verdict::Differs(diff) => {
+        Verdict::Unrecorded(_) => return heading(file, BAD, "no snapshot and recipe to compare with"),
+        Verdict::Inconsistent(_) => return heading(file, BAD, "the files do not belong together"),
+        Verdict::Differs(diff, _) => {
             let advice = format!("\n  If this is meant, `quantline run` updates {}\n", shown(&export.snapshot));
             return heading(file, BAD, "the snapshot would change") + &diff.text(limit) + &advice;
         }
-        Verdict::Refused(_) => sheet.text = heading(file, BAD, "not accurate enough, so nothing was written"),
-        Verdict::Written { network_changed, snapshot_changed } => {
+        Verdict::Refused(_) => sheet.text = heading(file, BAD, "refused, so nothing was written"),
+        Verdict::Built { network_changed } => {
+            sheet.text = heading(file, GOOD, "built from its recipe");
+            sheet.add("network", fate(&export.path, network_changed));
+        }
+        Verdict::Written { network_changed, recipe_changed, snapshot_changed } => {
             sheet.text = heading(file, GOOD, "done");
-            let fate =
-                |path: &Path, changed| format!("{}{}", path.display(), if changed { "" } else { " (unchanged)" });
-            sheet.add("network", [fate(&export.path, *network_changed)]);
-            sheet.add("snapshot", [fate(&export.snapshot, *snapshot_changed)]);
+            sheet.add("network", fate(&export.path, network_changed));
+            sheet.add("recipe", fate(&export.recipe, recipe_changed));
+            sheet.add("snapshot", fate(&export.snapshot, snapshot_changed));
             sheet.add("report", export.report.iter().map(|path| path.display().to_string()));
         }
     }
-    let ([before, after], record) = (outcome.account.size, &outcome.account.record);
-    sheet.add("size", [format!("{} → {} ({})", bytes(before), bytes(after), percent(after as f64 / before as f64))]);
-    let outputs = record.accuracy.iter().flat_map(|accuracy| &accuracy.outputs);
-    let figures = sheet.few(outputs.map(|output| format!("{}: {}", output.name, words::figures(output))));
-    sheet.add("accuracy", figures.into_iter().chain([words::measured_on(record.accuracy.as_ref())]));
-    sheet.add("integer", [integer_share(record)]);
-    sheet.add_floats(record);
-    // A refusal's own message names the nodes at fault.
-    if record.shortfall.is_none() && !record.raised.is_empty() {
-        sheet
-            .add("raised", sheet.few(record.raised.iter().map(|raised| format!("{}: {}", raised.node, raised.reason))));
-        let pins = sheet.few(record.raised.iter().map(|raised| raised.pin.clone()));
-        sheet.add("to pin", ["add to the pipeline file:".to_owned()]);
-        sheet.add("", pins.iter().flat_map(|pin| pin.lines()).map(str::to_owned));
+    if let Some(record) = &outcome.record {
+        let size = |files: &Files| {
+            format!(
+                "{} → {} ({})",
+                bytes(files.float_bytes),
+                bytes(files.bytes),
+                percent(files.bytes as f64 / files.float_bytes as f64)
+            )
+        };
+        sheet.add("size", record.files.iter().map(size));
+        if !matches!(outcome.verdict, Verdict::Built { .. }) {
+            add_findings(&mut sheet, record);
+        }
     }
-    sheet.add("notes", sheet.few(record.notes.iter().cloned()));
     let stages = outcome.times.iter().map(|(stage, time)| format!("{stage} {:.2}", time.as_secs_f64())).join(", ");
     let total: f64 = outcome.times.iter().map(|(_, time)| time.as_secs_f64()).sum();
     sheet.add("time", [format!("{total:.2} s{} ({stages})", if outcome.cached { " from the cache" } else { "" })]);
     sheet.text
 }
 
+fn add_findings(sheet: &mut Sheet, record: &Record) {
+    let outputs = record.accuracy.iter().flat_map(Accuracy::worst_first);
+    let figures = sheet.few(outputs.map(|output| format!("{}: {}", output.name, words::figures(output))));
+    let padding = record.padding_mask.iter().map(|mask| format!("without the padding that `{mask}` marks"));
+    sheet.add("accuracy", figures.into_iter().chain([words::measured_on(record.accuracy.as_ref())]).chain(padding));
+    sheet.add("speed", record.speeds.iter().map(words::speed));
+    sheet.add("integer", [integer_share(record)]);
+    sheet.add_floats(record);
+    // A refusal's own message names the nodes at fault.
+    if record.shortfall.is_none() && !record.raised.is_empty() {
+        let reasons = grouped(&record.raised, |raised| raised.reason.as_str());
+        sheet
+            .add("raised", reasons.iter().map(|(reason, nodes)| format!("{}; {reason}", counted(nodes.len(), "node"))));
+        let pins = sheet.few(record.raised.iter().map(|raised| raised.pin.clone()));
+        sheet.add("to pin", ["add to the pipeline file:".to_owned()]);
+        sheet.add("", pins.iter().flat_map(|pin| pin.lines()).map(str::to_owned));
+    }
+    sheet.add("notes", sheet.few(record.notes.iter().cloned()));
+}
+
 fn integer_share(record: &Record) -> String {
     format!("{} of the weighted layers' work", percent(record.integer_share))
 }
 
-fn tally<'a>(kinds: impl Iterator<Item = &'a str>) -> String {
-    grouped(kinds, |kind| *kind).iter().map(|(kind, all)| format!("{} {kind}", all.len())).join(", ")
+fn tally(kinds: impl Iterator<Item = String>) -> String {
+    grouped(&kinds.collect_vec(), |kind| kind.as_str())
+        .iter()
+        .map(|(kind, all)| format!("{} {kind}", all.len()))
+        .join(", ")
 }
 
 pub fn plan(file: &Path, record: &Record, limit: usize) -> String {
@@ -122,30 +150,35 @@ pub fn plan(file: &Path, record: &Record, limit: usize) -> String {
             count => format!("{}: {}", rewrite.pass, counted(count, "node")),
         }),
     );
-    let computes = grouped(&record.nodes, |node| node.compute.as_str());
-    let ops = |nodes: &[&NodeRecord]| tally(nodes.iter().map(|node| node.op.as_str()));
+    let nodes = record.nodes.iter().map(|node| (node.compute.to_string(), node.op.clone())).collect_vec();
+    let computes = grouped(&nodes, |(compute, _)| compute.as_str());
+    let ops = |nodes: &[&(String, String)]| tally(nodes.iter().map(|(_, op)| op.clone()));
     sheet.add("nodes", computes.iter().map(|(compute, nodes)| format!("{compute}: {}", ops(nodes))));
     let roles =
-        record.tensors.iter().map(|tensor| (words::variant(&tensor.role), tensor.storage.as_str())).collect_vec();
-    let stored = |tensors: &[&(String, &str)]| tally(tensors.iter().map(|(_, storage)| *storage));
+        record.tensors.iter().map(|tensor| (words::variant(&tensor.role), tensor.storage.to_string())).collect_vec();
+    let stored = |tensors: &[&(String, String)]| tally(tensors.iter().map(|(_, storage)| storage.clone()));
     sheet.add(
         "tensors",
         grouped(&roles, |(role, _)| role.as_str()).iter().map(|(role, all)| format!("{role}: {}", stored(all))),
     );
+    sheet.add("speed", record.speeds.iter().map(words::speed));
     sheet.add("integer", [integer_share(record)]);
     sheet.add_floats(record);
     sheet.add("notes", sheet.few(record.notes.iter().cloned()));
-    let nodes = record.nodes.iter().map(|node| [&node.name, &node.op, &node.compute, &node.reason].map(String::clone));
+    let nodes = record
+        .nodes
+        .iter()
+        .map(|node| [&node.name, &node.op, &node.compute.to_string(), &node.reason].map(String::clone));
     sheet.text + "\n" + &table(nodes)
 }
 
 pub fn plan_json(record: &Record) -> Value {
     let node = |node: &NodeRecord| {
         let NodeRecord { name, op, compute, reason, stays_float, .. } = node;
-        json!({ "name": name, "op": op, "compute": compute, "reason": reason, "stays_float": stays_float })
+        json!({ "name": name, "op": op, "compute": compute.to_string(), "reason": reason, "stays_float": stays_float })
     };
     let tensors = record.tensors.iter().map(|tensor| {
-        json!({ "name": tensor.name, "role": tensor.role, "storage": tensor.storage, "reason": tensor.reason })
+        json!({ "name": tensor.name, "role": tensor.role, "storage": tensor.storage.to_string(), "reason": tensor.reason })
     });
     json!({
         "settings": record.settings.iter().cloned().collect::<Value>(),
@@ -153,6 +186,7 @@ pub fn plan_json(record: &Record) -> Value {
         "nodes": record.nodes.iter().map(node).collect::<Value>(),
         "tensors": tensors.collect::<Value>(),
         "integer_share": record.integer_share,
+        "speed": record.speeds,
         "notes": record.notes,
     })
 }

@@ -36,7 +36,7 @@ pub fn complain(error: &Error) {
         let theme = GraphicalTheme { styles, ..GraphicalTheme::unicode() };
         let mut text = String::new();
         // Unwrapped, so that a path stays whole for a click or a search.
-        let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
+        let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).without_cause_chain();
         handler.render_report(&mut text, error).map_or_else(|_| format!("{error}\n"), |()| text)
     };
     // Our colours cannot be told from escape sequences in a name, so a message with such a name goes without.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::data::Source;
-use crate::settings::{Limits, Optimize, Override, Quantize, Refine};
+use crate::settings::{Limits, Optimize, Output, Override, Quantize, Refine};
 
 /// How quantline quantizes one network. Paths are relative to the file that holds them.
 // Every key is optional, because another layer may give it.
@@ -31,6 +31,9 @@ pub struct Document {
     #[serde(rename = "override")]
     pub overrides: Vec<Override>,
     pub accuracy: Limits,
+    /// How outputs are judged. The last match wins. They replace those of an extended file.
+    #[serde(rename = "output")]
+    pub outputs: Vec<Output>,
     pub export: ExportTable,
 }
 
@@ -50,6 +53,8 @@ pub struct ExportTable {
     pub path: Option<PathBuf>,
     /// The snapshot. The default is the pipeline file's path with the extension `.snap`.
     pub snapshot: Option<PathBuf>,
+    /// The recipe. The default is the snapshot's path with the extension `.recipe`.
+    pub recipe: Option<PathBuf>,
     /// An HTML report. The default is none.
     pub report: Option<PathBuf>,
 }

@@ -12,14 +12,6 @@ use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::Rounding;
 use crate::tensor::{DType, Tensor};
 
-/// One cause of error in a quantized network.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Noise {
-    Encoding(EncodingId),
-    /// A node's own rounding: of its weights, of an input at run time, or to half precision.
-    Node(NodeId),
-}
-
 /// A network for the executor, in which original values keep their ids.
 pub struct Simulation {
     pub network: Network,
@@ -37,7 +29,6 @@ pub struct SimulatedLayer {
 struct Simulator<'a> {
     plan: &'a Plan,
     quantization: &'a Quantization,
-    is_on: &'a (dyn Fn(Noise) -> bool + Sync),
     restored: HashMap<NodeId, Tensor>,
     layers: BTreeMap<NodeId, SimulatedLayer>,
     /// New biases, by the node that adds them.
@@ -46,23 +37,12 @@ struct Simulator<'a> {
 
 impl Simulation {
     pub fn new(network: &Network, plan: &Plan, quantization: &Quantization) -> Self {
-        Self::with_only(network, plan, quantization, &|_| true)
-    }
-
-    /// With only some of the causes of error.
-    pub fn with_only(
-        network: &Network,
-        plan: &Plan,
-        quantization: &Quantization,
-        is_on: &(dyn Fn(Noise) -> bool + Sync),
-    ) -> Self {
         let restore = |(&node, layer): (&NodeId, &Layer)| {
-            let matrix = || Tensor::vector(quantization.weights[&node].restored(&layer.linear, &layer.grid()));
-            is_on(Noise::Node(node)).then(|| (node, layer.linear.to_stored(&matrix())))
+            let matrix = Tensor::vector(quantization.weights[&node].restored(&layer.linear, &layer.grid()));
+            (node, layer.linear.to_stored(&matrix))
         };
-        let restored = plan.layers.par_iter().filter_map(restore).collect();
-        let mut simulator =
-            Simulator { plan, quantization, is_on, restored, layers: BTreeMap::new(), biases: HashMap::new() };
+        let restored = plan.layers.par_iter().map(restore).collect();
+        let mut simulator = Simulator { plan, quantization, restored, layers: BTreeMap::new(), biases: HashMap::new() };
         Self { network: edges::rewrite(network, plan, &mut simulator), layers: simulator.layers }
     }
 }
@@ -132,7 +112,6 @@ impl Dialect for Simulator<'_> {
     fn quantize(&mut self, draft: &mut Draft, floats: ValueId, encoding: EncodingId) -> ValueId {
         let params = self.quantization[encoding];
         match &draft.network[floats].constant {
-            _ if !(self.is_on)(Noise::Encoding(encoding)) => floats,
             Some(constant) => {
                 let rounded = constant.to_f32().iter().map(|&x| params.dequantize(params.quantize(x))).collect();
                 let rounded = Tensor::from_vec(constant.shape(), rounded);
@@ -181,7 +160,7 @@ impl Dialect for Simulator<'_> {
         if let Some((slot, bias)) = self.biases.remove(&node.id) {
             node.set_input(slot, bias);
         }
-        if self.plan.compute(&node) == Compute::Half && (self.is_on)(Noise::Node(node.id)) {
+        if self.plan.compute(&node) == Compute::Half {
             return with_rounded_results(draft, node, Rounding::Half, None);
         }
         if let Some(offsets) = self.fixed_point_offsets(&node) {

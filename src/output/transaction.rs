@@ -81,7 +81,7 @@ fn unwritten(path: &Path, cause: &io::Error) -> Error {
     Error::new(format!("cannot write {}: {cause}", path.display()))
 }
 
-fn holds(path: &Path, chunks: &[Bytes]) -> bool {
+pub(super) fn holds(path: &Path, chunks: &[Bytes]) -> bool {
     disk::map(path).is_ok_and(|content| {
         chunks.iter().try_fold(&content[..], |rest, chunk| rest.strip_prefix(&chunk[..])).is_some_and(<[u8]>::is_empty)
     })

@@ -12,7 +12,9 @@ use crate::output::Identity;
 pub fn outputs(pipeline: &Pipeline) -> impl Iterator<Item = (&'static str, &Path)> {
     let export = &pipeline.export;
     let report = export.report.as_deref().map(|path| ("export.report", path));
-    [("export.path", export.path.as_path()), ("export.snapshot", &export.snapshot)].into_iter().chain(report)
+    [("export.path", export.path.as_path()), ("export.snapshot", &export.snapshot), ("export.recipe", &export.recipe)]
+        .into_iter()
+        .chain(report)
 }
 
 pub fn refuse_overwriting(pipeline: &Pipeline, inputs: &[PathBuf]) -> Result<()> {

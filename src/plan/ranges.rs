@@ -105,3 +105,14 @@ pub fn gate_span(gate: &Node) -> Option<Range> {
         _ => None,
     }
 }
+
+/// The interval that a value's writer can give at all.
+pub fn attainable(network: &Network, wiring: &Wiring<'_>, value: ValueId) -> Range {
+    let Some(writer) = wiring.writer(value) else { return UNBOUNDED };
+    match writer.kind() {
+        Kind::Clamp => network.clamp_bounds(writer).unwrap_or(UNBOUNDED),
+        Kind::Softmax | Kind::Function(Function::Sigmoid | Function::HardSigmoid) => Range::of(0.0, 1.0),
+        Kind::Function(Function::Tanh) => Range::of(-1.0, 1.0),
+        _ => UNBOUNDED,
+    }
+}

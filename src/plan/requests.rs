@@ -177,16 +177,6 @@ pub fn validate(settings: &Settings, target: &Target) -> Result<()> {
     if !(settings.refine.percentile > 50.0 && settings.refine.percentile <= 100.0) {
         return refuse("refine.percentile", "the percentile must be above 50 and at most 100", "write, say, 99.99");
     }
-    let limits = &settings.accuracy;
-    for (key, share) in [("min-agreement", limits.min_agreement), ("max-top1-drop", limits.max_top1_drop)] {
-        if share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
-            let message = format!("`{key}` is a share from 0 to 1");
-            return refuse(&format!("accuracy.{key}"), &message, "write 0.98 for 98%, or 0.005 for half a point");
-        }
-    }
-    if limits.min_sqnr_db.is_some_and(|db| db.is_nan() || db == f64::INFINITY) {
-        return refuse("accuracy.min-sqnr-db", "no network can meet this limit", "write decibels, or -inf");
-    }
     for (index, rule) in settings.overrides.iter().enumerate() {
         let key = format!("override.{index}");
         let selectors = [rule.input.is_some(), rule.tensors.is_some(), rule.nodes.is_some(), rule.op.is_some()];
@@ -266,7 +256,7 @@ fn select(network: &Network, wiring: &Wiring<'_>, rule: &Override, key: &str) ->
 }
 
 /// The items with just that name or, failing those, with a name that fits its wildcards.
-fn matching<'a, T: Copy>(pattern: &str, named: impl Iterator<Item = (&'a str, T)>, what: &str) -> Result<Vec<T>> {
+pub fn matching<'a, T: Copy>(pattern: &str, named: impl Iterator<Item = (&'a str, T)>, what: &str) -> Result<Vec<T>> {
     let named = named.collect_vec();
     let having = |fits: &dyn Fn(&str) -> bool| named.iter().filter(|(name, _)| fits(name)).map(|x| x.1).collect_vec();
     let mut found = having(&|name| name == pattern);

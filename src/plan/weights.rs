@@ -12,7 +12,7 @@ use crate::stats::Extent;
 use crate::tensor::Tensor;
 
 /// Rows that are copied out together: few enough for the cache, enough to use whole cache lines.
-const STRIP: usize = 32;
+pub const STRIP: usize = 32;
 /// Two codes of one sign that add up to this keep their products with any two bytes within 16 bits.
 const PAIR_LIMIT: f32 = 128.0;
 /// The scale of a row of zeros. Its product with any activation scale is still a normal float.
@@ -32,7 +32,7 @@ pub struct WeightForm {
 }
 
 /// `weight = scale * (code - zero)`
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct WeightParams {
     pub scale: f32,
     pub zero: f32,
@@ -48,8 +48,14 @@ pub struct Weights {
     /// In floats. Accuracy methods may have changed or added it.
     pub bias: Option<Vec<f32>>,
     pub range: Range,
-    /// The sums of the squared weights and of their squared errors.
-    pub power: [f64; 2],
+    pub power: Power,
+}
+
+/// The sums of the squared weights and of their squared errors.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Power {
+    pub signal: f64,
+    pub noise: f64,
 }
 
 /// Float weights, read as matrix rows straight from their stored bytes.
@@ -232,11 +238,11 @@ impl Weights {
             (steps, extent(&weights), power)
         };
         let strips: Vec<_> = matrix.strips().zip(codes.par_chunks_mut(STRIP * grid.columns)).map(of_strip).collect();
-        let (mut steps, mut whole, mut power) = (Vec::new(), Extent::default(), [0.0; 2]);
+        let (mut steps, mut whole, mut power) = (Vec::new(), Extent::default(), Power::default());
         for (strip_steps, extent, [signal, noise]) in strips {
             steps.extend(strip_steps);
             whole.merge(&extent);
-            power = [power[0] + f64::from(signal), power[1] + f64::from(noise)];
+            power = Power { signal: power.signal + f64::from(signal), noise: power.noise + f64::from(noise) };
         }
         if whole.non_finite {
             bail!("its weights hold NaN or infinity");

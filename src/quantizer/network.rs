@@ -19,7 +19,7 @@ pub struct Network(pub(super) ir::Network);
 impl Network {
     /// Reads an ONNX or TFLite file. It is mapped, so it must not change while the network is in use.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        format::load(path.as_ref()).map(Self)
+        format::load(path.as_ref()).map(Self).map_err(|error| error.of_kind(crate::ErrorKind::Network))
     }
 
     /// Writes the network. The file appears whole or not at all.

@@ -32,6 +32,7 @@ enum Unit {
     Decibels,
     Share,
     Bytes,
+    Times,
 }
 
 /// The parts of one line that do not match. A line that was added has no `before`, one that was removed no `after`.
@@ -77,10 +78,11 @@ impl Change {
 }
 
 /// The summary's cells that are shown side by side: line, key, label and unit.
-const FIGURES: [(&str, &str, &str, Unit); 5] = [
+const FIGURES: [(&str, &str, &str, Unit); 6] = [
     ("output", "sqnr", "SQNR", Unit::Decibels),
     ("output", "agreement", "agreement", Unit::Share),
     ("output", "top1", "top-1", Unit::Share),
+    ("speed", "times-float", "estimated speed", Unit::Times),
     ("size", "bytes", "size", Unit::Bytes),
     ("integer", "share", "integer share", Unit::Share),
 ];
@@ -88,14 +90,16 @@ const FIGURES: [(&str, &str, &str, Unit); 5] = [
 fn figures(pairs: &[Pair]) -> Vec<Figure> {
     let summary = pairs.iter().filter_map(|&(a, b)| Some((a, b, b.or(a).filter(|l| l.section == Section::Summary)?)));
     let mut figures = Vec::new();
-    for (before, after, line) in summary.sorted_by_key(|(_, _, line)| line.name != "output") {
+    for (before, after, line) in summary.sorted_by_key(|(_, _, line)| (line.name != "output", line.name != "speed")) {
         for (_, key, label, unit) in FIGURES.iter().filter(|(name, ..)| *name == line.name) {
             let changed = match [before, after].map(|side| side?.cell(key)) {
                 [None, None] => continue,
                 [Some(a), Some(b)] => !tolerance::same_cell(a, b, line),
                 _ => true,
             };
-            let name = line.words().next().map_or(label.to_string(), |output| format!("{label} of {output}"));
+            let name = line.words().next().map_or(label.to_string(), |word| {
+                format!("{label} {} {word}", if line.name == "speed" { "on" } else { "of" })
+            });
             let [before, after] = [before, after].map(|side| side?.number(key));
             figures.push(Figure { name, before, after, changed, unit: *unit });
         }

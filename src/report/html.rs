@@ -6,9 +6,10 @@ use std::fmt::Display;
 
 use itertools::Itertools;
 
+use super::float_groups;
 use super::words::{self, bytes, counted, percent, printable, rounded};
-use super::{Account, float_groups};
-use crate::record::{NodeRecord, Record, TensorRecord};
+use crate::evaluate::{Accuracy, Metric};
+use crate::record::{Advice, NodeRecord, Record, TensorRecord};
 use crate::scheme::Range;
 
 /// Rows of the table that are laid out before the reader asks for more.
@@ -37,8 +38,8 @@ fn section(title: &str, lead: &str, body: &str) -> String {
 }
 
 /// `title` is the name of the float network's file.
-pub fn page(title: &str, account: &Account) -> String {
-    let (title, record) = (text(title), &account.record);
+pub fn page(title: &str, record: &Record) -> String {
+    let title = text(title);
     let chosen = ["target", "scheme", "effort"].into_iter().filter_map(|key| {
         let (_, value) = record.settings.iter().find(|(own, _)| own.strip_prefix("quantize.") == Some(key))?;
         Some(format!("<li>{key} <b>{}</b></li>", text(value.trim_matches('"'))))
@@ -58,7 +59,7 @@ pub fn page(title: &str, account: &Account) -> String {
 <body>
 <header><div><p class="brand">quantline report</p><h1>{title}</h1></div><ul class="chips">{chosen}</ul></header>
 <main>
-{summary}{errors}<div class="halves">{sizes}{floats}</div>
+{summary}{errors}{advice}<div class="halves">{sizes}{floats}</div>
 {tensors}{settings}</main>
 <script>
 {script}</script>
@@ -68,26 +69,26 @@ pub fn page(title: &str, account: &Account) -> String {
         style = include_str!("html/page.css"),
         script = include_str!("html/page.js"),
         chosen = chosen.format(""),
-        summary = summary(account),
+        summary = summary(record),
         errors = errors(record),
+        advice = advice(record),
         sizes = sizes(record),
         floats = floats(record),
         tensors = tensors(record),
-        settings = settings(account),
+        settings = settings(record),
     )
 }
 
-fn summary(account: &Account) -> String {
-    let Account { size: [before, after], record, .. } = account;
+fn summary(record: &Record) -> String {
     let card = |label: &str, figure: &str, detail: &str| {
         format!("<div class=\"card\"><dt>{label}</dt><dd><b>{figure}</b><span>{detail}</span></dd></div>\n")
     };
-    let outputs = record.accuracy.as_ref().map_or(&[][..], |accuracy| &accuracy.outputs);
+    let outputs = record.accuracy.as_ref().map_or_else(Vec::new, Accuracy::worst_first);
     let samples = words::measured_on(record.accuracy.as_ref());
-    let mut cards = match outputs.iter().min_by(|a, b| a.sqnr_db.total_cmp(&b.sqnr_db)) {
+    let mut cards = match outputs.first().and_then(|worst| worst.figure(Metric::Sqnr)) {
         Some(worst) => {
             let label = if outputs.len() > 1 { "SQNR of the worst output" } else { "SQNR against float" };
-            card(label, &format!("{:.1} dB", worst.sqnr_db), &samples)
+            card(label, &format!("{:.1} dB", worst.value), &format!("± {:.1}, {samples}", worst.uncertainty))
         }
         None => card("Accuracy", "Not measured", "there was nothing to compare"),
     };
@@ -95,13 +96,30 @@ fn summary(account: &Account) -> String {
         let top1 = output.top1.map(|[float, own]| format!("top-1 {} → {}", percent(float), percent(own)));
         cards += &card("Agreement with float", &percent(share), &top1.unwrap_or("same top class".to_owned()));
     }
-    let share = percent(*after as f64 / *before as f64);
-    cards += &card("Size", &bytes(*after), &format!("{share} of {}", bytes(*before)));
+    if let Some(files) = &record.files {
+        let share = percent(files.bytes as f64 / files.float_bytes as f64);
+        cards += &card("Size", &bytes(files.bytes), &format!("{share} of {}", bytes(files.float_bytes)));
+    }
+    if let Some(speed) = record.speeds.first() {
+        cards +=
+            &card("Estimated speed", &format!("{:.2}×", speed.speedup), &format!("of float, on {}", text(&speed.on)));
+    }
     cards += &card("In integer kernels", &percent(record.integer_share), "of the weighted layers’ work");
 
-    let each = outputs.iter().filter(|output| outputs.len() > 1 || output.lost_channels > 0);
-    let each = each.map(|output| format!("<li><code>{}</code>: {}</li>\n", text(&output.name), words::figures(output)));
-    let notes: String = each.chain(record.notes.iter().map(|note| format!("<li>{}</li>\n", prose(note)))).collect();
+    let each = outputs
+        .iter()
+        .map(|output| format!("<li><code>{}</code>: {}</li>\n", text(&output.name), words::figures(output)));
+    let notes: String = each
+        .chain(
+            record
+                .speeds
+                .iter()
+                .skip(1)
+                .map(words::speed)
+                .chain(record.notes.iter().cloned())
+                .map(|note| format!("<li>{}</li>\n", prose(&note))),
+        )
+        .collect();
     format!("<dl class=\"cards\">\n{cards}</dl>\n<ul class=\"notes\">{notes}</ul>\n")
 }
 
@@ -110,14 +128,30 @@ fn errors(record: &Record) -> String {
     if layers.is_empty() {
         return section("Error by layer", "Not measured: the pipeline names no samples.", "");
     }
-    let own = layers.iter().filter_map(|node| Some((node, node.own_db?)));
-    let noisiest = own.sorted_by(|a, b| a.1.total_cmp(&b.1)).take(LISTED).map(|(node, db)| {
-        format!("<li>{}<span class=\"op\">{}</span><b>{db:.1} dB</b></li>\n", link(&node.name), text(&node.op))
+    let item = |node: &NodeRecord, detail: String, figure: String| {
+        format!("<li>{}<span class=\"op\">{detail}</span><b>{figure}</b></li>\n", link(&node.name))
+    };
+    let shares = record.nodes.iter().filter_map(|node| Some((node, node.error_share?)));
+    let by_share = shares.sorted_by(|a, b| b.1.total_cmp(&a.1)).take(LISTED).map(|(node, share)| {
+        item(
+            node,
+            node.time_share.map_or_else(|| text(&node.op), |time| format!("{} of time", percent(time))),
+            percent(share),
+        )
     });
+    // Without sensitivities, as at `fast` effort, a layer's own noise is the only guide.
+    let own = layers.iter().filter_map(|node| Some((node, node.own_db?)));
+    let by_noise = own
+        .sorted_by(|a, b| a.1.total_cmp(&b.1))
+        .take(LISTED)
+        .map(|(node, db)| item(node, text(&node.op), format!("{db:.1} dB")));
+    let (title, ranking) = match by_share.collect::<String>() {
+        ranking if ranking.is_empty() => ("Noisiest layers", by_noise.collect()),
+        ranking => ("Share of the outputs’ error", ranking),
+    };
     let body = format!(
-        "<div class=\"split\">{}<div><h3>Noisiest layers</h3><ol class=\"ranking\">\n{}</ol></div></div>\n",
-        charts::errors(&layers),
-        noisiest.format("")
+        "<div class=\"split\">{}<div><h3>{title}</h3><ol class=\"ranking\">\n{ranking}</ol></div></div>\n",
+        charts::errors(&layers)
     );
     let lead = "Signal to noise in graph order; higher on the chart is noisier. \
         <span class=\"key own\">Own</span> is what a layer’s rounding adds, \
@@ -125,18 +159,36 @@ fn errors(record: &Record) -> String {
     section("Error by layer", lead, &body)
 }
 
+fn advice(record: &Record) -> String {
+    let item = |advice: &Advice| {
+        let time = advice.added_time.map(|share| format!(", {:+.1}% time", 100.0 * share)).unwrap_or_default();
+        let size = if advice.added_bytes > 0 { format!(", +{}", bytes(advice.added_bytes)) } else { String::new() };
+        let table = advice.table.lines().map(text).join("\n");
+        format!("<li><b>{:+.1} dB</b>{time}{size}<pre>{table}</pre></li>\n", advice.gain_db)
+    };
+    if record.advice.is_empty() {
+        return String::new();
+    }
+    let lead = "Overrides to paste into the pipeline file, each with its predicted effect.";
+    section(
+        "For more accuracy",
+        lead,
+        &format!("<ol class=\"advice\">\n{}</ol>\n", record.advice.iter().map(item).format("")),
+    )
+}
+
 fn sizes(record: &Record) -> String {
-    let layers = record.nodes.iter().filter(|node| node.bytes != [0, 0]);
-    let layers = layers.sorted_by_key(|node| std::cmp::Reverse([node.bytes[1], node.bytes[0]])).collect_vec();
-    let largest = layers.iter().flat_map(|node| node.bytes).max().unwrap_or(1) as f64;
+    let layers = record.nodes.iter().filter(|node| node.float_bytes > 0);
+    let layers = layers.sorted_by_key(|node| std::cmp::Reverse([node.bytes, node.float_bytes])).collect_vec();
+    let largest = layers.iter().map(|node| node.float_bytes).max().unwrap_or(1) as f64;
     let item = |node: &&NodeRecord| {
-        let [before, after] = node.bytes.map(|size| 100.0 * size as f64 / largest);
+        let [before, after] = [node.float_bytes, node.bytes].map(|size| 100.0 * size as f64 / largest);
         format!(
             "<li>{}<span class=\"meter\"><i style=\"width:{before:.1}%\"></i><i style=\"width:{after:.1}%\"></i></span>\
             <span class=\"op\">{} →</span><b>{}</b></li>\n",
             link(&node.name),
-            bytes(node.bytes[0]),
-            bytes(node.bytes[1])
+            bytes(node.float_bytes),
+            bytes(node.bytes)
         )
     };
     let lead = "Constants as <span class=\"key before\">float</span> and <span class=\"key total\">quantized</span>, largest first.";
@@ -214,7 +266,7 @@ fn row(index: usize, tensor: &TensorRecord) -> String {
     let cells = [
         number(Some(index), Some((index + 1).to_string())),
         format!("<td><code>{}</code><small>{}</small></td>", text(&tensor.name), text(&tensor.node)),
-        format!("<td>{}<small>{}</small></td>", text(&tensor.storage), words::variant(&tensor.role)),
+        format!("<td>{}<small>{}</small></td>", tensor.storage, words::variant(&tensor.role)),
         number(
             width.map(|width| width as f32),
             tensor.range.map(|range| format!("{histogram}<small>{}</small>", span(range))),
@@ -228,9 +280,13 @@ fn row(index: usize, tensor: &TensorRecord) -> String {
     format!("<tr{}>{}</tr>\n", if index < FIRST_ROWS { "" } else { " hidden" }, cells.concat())
 }
 
-fn settings(account: &Account) -> String {
-    let inputs = account.inputs.iter().map(|input| format!("# {}: BLAKE3 {}", input.role, input.hash));
-    let settings = account.record.settings.iter().map(|(key, value)| text(&format!("{key} = {value}")));
+fn settings(record: &Record) -> String {
+    let inputs = record
+        .files
+        .iter()
+        .flat_map(|files| &files.inputs)
+        .map(|input| format!("# {}: BLAKE3 {}", words::variant(&input.role), input.hash));
+    let settings = record.settings.iter().map(|(key, value)| text(&format!("{key} = {value}")));
     let lines = inputs.chain(settings).format("\n");
     format!("<section><details><summary>Inputs and settings</summary><pre>{lines}</pre></details></section>\n")
 }

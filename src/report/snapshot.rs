@@ -10,12 +10,12 @@ use std::collections::{HashMap, VecDeque};
 
 use serde::Serialize;
 
-use super::Account;
 use crate::error::Result;
+use crate::record::Record;
 pub use parse::refuse_newer;
 
 const HEADER: &str = "quantline snapshot ";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The parts of a snapshot, in the order in which they are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -77,8 +77,26 @@ pub(super) struct Cell {
 pub(super) type Pair<'a> = (Option<&'a Line>, Option<&'a Line>);
 
 impl Snapshot {
-    pub fn of(account: &Account) -> Result<Self> {
-        Self::parse(render::lines(account).as_bytes(), "the new snapshot")
+    pub fn of(record: &Record) -> Result<Self> {
+        Self::parse(render::lines(record).as_bytes(), "the new snapshot")
+    }
+
+    /// The hash of the network that it describes. Format 1 has none.
+    pub fn network_hash(&self) -> Option<&String> {
+        Some(&self.lines.iter().find(|line| line.is_network_hash())?.cell("blake3")?.value)
+    }
+
+    /// Only what a recipe can confirm: inputs, settings, decisions, scales and size.
+    pub fn without_measurements(mut self) -> Self {
+        let is_measured = |line: &Line| match line.section {
+            Section::Summary => line.name != "size",
+            section => matches!(section, Section::Notes | Section::Raised | Section::Refine),
+        };
+        self.lines.retain(|line| !is_measured(line));
+        self.lines
+            .iter_mut()
+            .for_each(|line| line.cells.retain(|cell| !["own", "total", "range"].contains(&cell.key.as_str())));
+        self
     }
 
     pub fn matches(&self, earlier: &Self) -> bool {
@@ -94,7 +112,11 @@ impl Snapshot {
             pairs.clear();
         }
         let chosen = self.lines.iter().enumerate().map(|(index, line)| match pairs.get(index) {
-            Some(&pair @ (Some(kept), _)) if line.section > Section::Raised && tolerance::holds(pair) => kept,
+            Some(&pair @ (Some(kept), _))
+                if line.section > Section::Raised && !line.is_network_hash() && tolerance::holds(pair) =>
+            {
+                kept
+            }
             _ => line,
         });
         render::document(chosen.map(|line| (line.section, line.text.as_str())))
@@ -121,6 +143,13 @@ impl Snapshot {
     }
 }
 
+impl Cell {
+    /// The value without its unit and uncertainty.
+    pub fn figure(&self) -> &str {
+        self.value.split('±').next().unwrap_or_default().trim_end_matches("dB")
+    }
+}
+
 impl Line {
     pub fn words(&self) -> impl Iterator<Item = &str> {
         self.cells.iter().filter(|cell| cell.key.is_empty()).map(|cell| cell.value.as_str())
@@ -131,7 +160,12 @@ impl Line {
     }
 
     pub fn number(&self, key: &str) -> Option<f64> {
-        self.cell(key)?.value.trim_end_matches("dB").parse().ok()
+        self.cell(key)?.figure().parse().ok()
+    }
+
+    /// That hash differs between CPUs. It ties the snapshot to its recipe, and is not compared between snapshots.
+    pub fn is_network_hash(&self) -> bool {
+        self.section == Section::Export && self.name == "network"
     }
 
     fn subject(&self, by_words: bool) -> (Section, String, Vec<&str>) {

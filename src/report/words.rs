@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::record::{Accuracy, OutputAccuracy};
+use crate::cost::Speed;
+use crate::evaluate::{Accuracy, Figure, Metric, OutputAccuracy, SampleSource, Unit};
 
 /// Text in which whatever could move a cursor, end a line or turn the writing direction is spelled `\uXXXX`.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -54,20 +55,45 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 /// Which samples the accuracy figures are of.
 pub fn measured_on(accuracy: Option<&Accuracy>) -> String {
-    match accuracy {
-        Some(accuracy) if accuracy.held_out => format!("on {}", counted(accuracy.samples, "held-out sample")),
-        Some(accuracy) => format!("on {}, not held out", counted(accuracy.samples, "calibration sample")),
-        None => "not measured: the pipeline names no samples to compare on".to_owned(),
+    let Some(accuracy) = accuracy else { return "not measured".to_owned() };
+    let samples = |noun| counted(accuracy.samples, noun);
+    match accuracy.source {
+        _ if !accuracy.held_out => format!("on {}, not held out", samples("evaluation sample")),
+        SampleSource::Evaluation => format!("on {}", samples("held-out sample")),
+        SampleSource::Calibration => format!("on {} held out of calibration", samples("sample")),
+        SampleSource::CrossValidation => format!("by cross-validation on {}", samples("sample")),
     }
 }
 
-/// Every figure of one output.
+/// A figure's value, with one standard error where that shows.
+pub fn with_uncertainty(&Figure { metric, value, uncertainty }: &Figure) -> String {
+    match metric.unit() {
+        Unit::Decibels => format!("{value:.1} dB ± {uncertainty:.1}"),
+        Unit::Share if uncertainty > 0.0 => format!("{} ± {:.1}", percent(value), 100.0 * uncertainty),
+        Unit::Share => percent(value),
+        Unit::Similarity => metric.show(value),
+        _ => format!("{} ± {}", metric.show(value), rounded(uncertainty, 2)),
+    }
+}
+
+/// The kind of one output and its figures.
 pub fn figures(output: &OutputAccuracy) -> String {
-    let mut figures = vec![format!("SQNR {:.1} dB", output.sqnr_db), format!("cosine {:.5}", output.cosine)];
-    figures.extend(output.agreement.map(|share| format!("agreement {}", percent(share))));
-    figures.extend(output.top1.map(|[float, own]| format!("top-1 {} → {}", percent(float), percent(own))));
-    figures.extend((output.lost_channels > 0).then(|| format!("{} lost", counted(output.lost_channels, "channel"))));
-    figures.join(", ")
+    let float = |metric| output.figure(metric).map(|float| float.metric.show(float.value)).unwrap_or_default();
+    let figure = |figure: &Figure| match (figure.metric, figure.metric.describe().1) {
+        (Metric::FloatTop1 | Metric::FloatPerplexity | Metric::Top1Drop, _) => None,
+        (Metric::Cosine, _) if output.kind != crate::settings::OutputKind::Embedding => None,
+        (Metric::Top1, name) => Some(format!("{name} {} → {}", float(Metric::FloatTop1), with_uncertainty(figure))),
+        (Metric::Perplexity, name) => {
+            Some(format!("{name} {} → {}", float(Metric::FloatPerplexity), with_uncertainty(figure)))
+        }
+        (_, name) => Some(format!("{name} {}", with_uncertainty(figure))),
+    };
+    let lost = (output.lost_channels > 0).then(|| format!("{} lost", counted(output.lost_channels, "channel")));
+    format!("{} ({})", output.figures.iter().filter_map(figure).chain(lost).collect::<Vec<_>>().join(", "), output.kind)
+}
+
+pub fn speed(speed: &Speed) -> String {
+    format!("{:.2}× float on {} (estimated)", speed.speedup, speed.on)
 }
 
 #[cfg(test)]

@@ -1,167 +1,182 @@
-//! The quantize stage: solves a plan, corrects it on the samples, and checks the result against float.
+//! The quantize stage: makes an attempt, raises precision if that is not accurate enough, and lowers the result.
 
-use std::collections::BTreeMap;
+use itertools::Itertools;
 
+use super::attempt::{Attempt, Tuned};
 use super::refine::Refined;
-use super::{Context, account, search};
-use crate::calibrate::{Contest, SampleRun, TensorError, Watch};
+use super::{Artifact, record};
+use crate::cost::Workload;
 use crate::error::Result;
-use crate::exec::Program;
-use crate::ir::{Network, ValueId};
-use crate::lower::{self, Simulation};
-use crate::plan::{EncodingId, Plan, Quantization};
-use crate::record::{Accuracy, Record};
+use crate::evaluate::{Check, Demand};
+use crate::lower;
+use crate::plan::{Adjustment, Compute};
+use crate::record::{Raised, Record, Shortfall};
+use crate::scheme::Scheme;
+use crate::search::{self, Choice, Choices, Situation, Trial};
+use crate::sensitivity::{ErrorSources, Quantized};
 use crate::settings::Effort;
-use crate::weights::layerwise::Layerwise;
 
-/// The samples that layers are corrected on, below `best` effort and at it.
-const CORRECTION_SAMPLES: [usize; 2] = [32, 512];
-/// Calibration samples in a first look at the result, and in one that something depends on.
-const GLANCE: usize = 8;
-const CLOSE_LOOK: usize = 64;
-/// Under this SQNR, a glance is not enough to say that a network is sound.
-const DOUBTFUL_DB: f64 = 11.0;
-/// Under this SQNR, corrections are checked against doing without, and dropped if that is clearly better.
-const NOISY_DB: f64 = 14.0;
-const CLEAR_GAIN_DB: f64 = 1.0;
-/// Multiplications per sample below which a close look costs nothing to speak of.
-const SMALL_WORK: f64 = 2e7;
+const ACCEPT: &str = "To accept the result as it is:\n\n[accuracy]\nmin-sqnr-db = -inf";
 
-/// The quantized network and the account of it.
-pub struct Artifact {
-    pub network: Network,
-    pub record: Record,
-}
-
-/// One plan, solved and measured.
-#[derive(Clone)]
-pub(super) struct Attempt {
-    pub plan: Plan,
-    pub quantization: Quantization,
-    /// Whether there were samples to correct layers on.
-    pub had_samples: bool,
-    pub accuracy: Option<Accuracy>,
-    /// Of each watched value, as rounded by an encoding or as it is.
-    pub errors: BTreeMap<(ValueId, Option<EncodingId>), TensorError>,
-}
-
-pub fn quantize(refined: &Refined, context: &Context<'_>) -> Result<Artifact> {
-    let limits = &refined.optimized.settings.accuracy;
-    let first = attempt(refined, refined.plan.clone(), context)?;
-    limits.check_measured(first.accuracy.as_ref())?;
-    let search::Outcome { attempt, raised, shortfall } = search::meet_limits(refined, first, context)?;
-    let record = Record { raised, shortfall, ..account::measured(refined, &attempt) };
-    let network = lower::export(&refined.network, &attempt.plan, &attempt.quantization, &refined.optimized.target)?;
-    Ok(Artifact { network, record })
-}
-
-pub(super) fn nearest(refined: &Refined, plan: &Plan) -> Result<Quantization> {
-    Quantization::nearest(&refined.network, plan, &refined.optimized.target, &|value, scheme| {
-        refined.range(value, scheme)
-    })
-}
-
-pub(super) fn attempt(refined: &Refined, plan: Plan, context: &Context<'_>) -> Result<Attempt> {
-    let quantization = nearest(refined, &plan)?;
-    let samples = context.calibration.filter(|_| refined.table.is_none());
-    let mut plain =
-        Attempt { plan, quantization, had_samples: samples.is_some(), accuracy: None, errors: BTreeMap::new() };
-    let Some(float) = refined.runnable() else { return Ok(plain) };
-    let settings = &refined.optimized.settings.quantize;
-    let methods = settings.methods();
-    let corrects = methods.bias_correction || methods.changes_weights();
-    let mut corrected = None;
-    if let Some(samples) = samples.filter(|_| corrects) {
-        let count = samples.count().min(CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)]);
-        let pass = SampleRun { task: "Correcting layers", samples, indices: 0..count, progress: context.progress };
-        let (network, budget_bytes) = (&float.network, settings.memory_budget_bytes());
-        let mut attempt = plain.clone();
-        let simulation = Layerwise { network, float: &float.program, plan: &attempt.plan, methods, budget_bytes, pass }
-            .correct(&mut attempt.quantization)?;
-        attempt.measure(refined, &simulation, context, None)?;
-        if attempt.worst_db() >= NOISY_DB {
-            return Ok(attempt);
-        }
-        corrected = Some(attempt);
+pub fn quantize(refined: &Refined<'_>) -> Result<Artifact> {
+    let first = refined.attempt(&refined.constraints, 1)?;
+    let (attempt, raised, shortfall) = match refined.missed(&first).cloned() {
+        Some(missed) => refined.meet(first, &missed)?,
+        None => (first, Vec::new(), None),
+    };
+    let mut record = Record { raised, ..record::measured(refined, &attempt)? };
+    if let Some(missed) = refined.missed(&attempt).filter(|_| shortfall.is_none()) {
+        record.notes.push(format!("Raising precision further does not help, and {}.", missed.message()));
     }
-    // Where noise has weakened sparse features, restoring each layer's mean can weaken them further.
-    let simulation = Program::new(&Simulation::new(&float.network, &plain.plan, &plain.quantization).network)?;
-    let same_samples = corrected.as_ref().and_then(|attempt| Some(attempt.accuracy.as_ref()?.samples));
-    plain.measure(refined, &simulation, context, same_samples)?;
-    Ok(corrected.filter(|attempt| attempt.worst_db() + CLEAR_GAIN_DB > plain.worst_db()).unwrap_or(plain))
-}
-
-/// The evaluation samples or else the last of the calibration samples, which corrections have seen least.
-pub(super) fn check_pass<'a>(context: &Context<'a>, task: &'a str, most: usize) -> Option<SampleRun<'a>> {
-    let samples = context.evaluation.or(context.calibration)?;
-    Some(SampleRun {
-        task,
-        samples,
-        indices: samples.count().saturating_sub(most)..samples.count(),
-        progress: context.progress,
-    })
-}
-
-impl Refined {
-    pub(super) fn contest<'a>(&'a self, simulation: &'a Program, watches: &'a [Watch]) -> Option<Contest<'a>> {
-        let (reference, rescaled) =
-            (self.reference.as_ref()?, self.rescaled.as_ref().map(|rescaled| &rescaled.program));
-        Some(Contest { network: &reference.network, reference: &reference.program, rescaled, simulation, watches })
-    }
+    record.shortfall = shortfall.or_else(|| refined.nothing_quantized(&attempt));
+    let Tuned { recipe, planned, quantization, .. } = attempt.tuned;
+    let network = lower::export(&planned.transformed.network, &planned.plan, &quantization, &refined.optimized.target)?;
+    Ok(Artifact { network, recipe, record })
 }
 
 impl Attempt {
-    fn worst_db(&self) -> f64 {
-        self.accuracy
-            .iter()
-            .flat_map(|accuracy| &accuracy.outputs)
-            .map(|output| output.sqnr_db)
-            .fold(f64::INFINITY, f64::min)
+    /// The floor or limit that it misses by most.
+    fn fault(&self) -> Option<&Check> {
+        let missed =
+            |counts: fn(Demand) -> bool| self.verdict.as_ref()?.tightest(counts).filter(|check| check.is_missed());
+        missed(|demand| demand == Demand::Floor).or_else(|| missed(|demand| demand != Demand::Aim))
+    }
+}
+
+impl Refined<'_> {
+    /// At `fast` effort and under the static strategy, only a limit makes quantline raise precision by itself.
+    fn pursues_aim(&self) -> bool {
+        self.optimized.settings.quantize.effort > Effort::Fast && self.table.is_none()
     }
 
-    /// Without a `count`, takes as many samples as the settings and the result call for.
-    fn measure(
-        &mut self,
-        refined: &Refined,
-        simulation: &Program,
-        context: &Context<'_>,
-        count: Option<usize>,
-    ) -> Result<()> {
-        let limits = &refined.optimized.settings.accuracy;
-        let keys = account::watched(&refined.network, &self.plan);
-        let watch = |&(value, encoding): &(ValueId, Option<EncodingId>)| Watch {
-            value,
-            params: encoding.map(|id| self.quantization[id]),
-            relevant: refined.relevant(value),
-        };
-        let watches: Vec<_> = keys.iter().map(watch).collect();
-        let Some(contest) = refined.contest(simulation, &watches) else { return Ok(()) };
-        let held_out = context.evaluation.is_some();
-        let is_small = refined.statistics.is_some()
-            && refined
-                .network
-                .nodes()
-                .map(|node| account::work(&refined.network, node, refined.statistics.as_ref()))
-                .sum::<f64>()
-                < SMALL_WORK;
-        let mut count = count.unwrap_or(match held_out {
-            true => usize::MAX,
-            false if is_small || limits.are_set() && !limits.accept_anything() => CLOSE_LOOK,
-            false => GLANCE,
+    fn tightest<'a>(&self, attempt: &'a Attempt) -> Option<&'a Check> {
+        attempt.verdict.as_ref()?.tightest(|demand| demand != Demand::Aim || self.pursues_aim())
+    }
+
+    fn missed<'a>(&self, attempt: &'a Attempt) -> Option<&'a Check> {
+        attempt.fault().or(self.tightest(attempt).filter(|check| check.is_missed()))
+    }
+
+    /// What each rounding in a tuned network is predicted to cost.
+    pub(super) fn error_sources(&self, tuned: &Tuned) -> Result<ErrorSources> {
+        let Some(sensitivities) = self.sensitivities(&self.whole)? else { return Ok(ErrorSources::default()) };
+        let (transformed, corrects_bias) =
+            (&tuned.planned.transformed, self.optimized.settings.quantize.methods().bias_correction);
+        let (network, plan, quantization) = (&transformed.network, &tuned.planned.plan, &tuned.quantization);
+        let quantized =
+            Quantized { network, plan, quantization, origin: &|value| transformed.origin(value), corrects_bias };
+        Ok(sensitivities.sources(&self.optimized.network, &quantized))
+    }
+
+    /// Searches for an attempt that meets what `first` has missed.
+    fn meet(&self, first: Attempt, missed: &Check) -> Result<(Attempt, Vec<Raised>, Option<Shortfall>)> {
+        let (network, target) = (&self.optimized.network, &self.optimized.target);
+        let (plan, errors, tables) =
+            (self.plan_with(&self.constraints)?, self.error_sources(&first.tuned)?, self.optimized.search_tables());
+        let workload = Workload::new(network, self.sizes.as_ref().expect("samples give sizes"), target);
+        let choices = Choices::new(&Situation {
+            network,
+            plan: &plan,
+            target,
+            workload: &workload,
+            tables: &tables,
+            errors: &errors,
         });
-        while let Some(pass) = check_pass(context, "Checking accuracy", count) {
-            let comparison = contest.compare(&pass)?;
-            let accuracy =
-                Accuracy { samples: comparison.samples, held_out, outputs: comparison.outputs(contest.network) };
-            let is_doubtful = limits.miss(&accuracy, 0.0).is_some()
-                || !limits.are_set() && accuracy.outputs.iter().any(|output| output.sqnr_db < DOUBTFUL_DB);
-            self.errors = keys.iter().copied().zip(comparison.tensors).collect();
-            self.accuracy = Some(accuracy).filter(|accuracy| !accuracy.outputs.is_empty());
-            if !is_doubtful || count >= CLOSE_LOOK.min(pass.samples.count()) {
-                break;
+        let reason = format!(
+            "search: the {} of `{}` missed {}",
+            missed.criterion.metric.describe().1,
+            missed.output,
+            missed.demand()
+        );
+        let trial = |choice: Choice, mut attempt: Attempt| {
+            // Programs hold packed weights, and only the attempt that is written needs them again.
+            (attempt.tuned.scaled, attempt.tuned.simulation) = (None, None);
+            let margin_db = self.tightest(&attempt).map_or(f64::INFINITY, |check| check.margin_db);
+            Trial { choice, margin_db, is_acceptable: attempt.fault().is_none(), result: attempt }
+        };
+        let attempt = |choice: Choice, looks| {
+            let mut constraints = self.constraints.clone();
+            for (node, adjustment) in &choice.adjustments {
+                let own = constraints.adjusted.entry(*node).or_default();
+                *own = Adjustment {
+                    scheme: adjustment.scheme.or(own.scheme),
+                    activations: adjustment.activations.or(own.activations),
+                    weight_bits: adjustment.weight_bits.or(own.weight_bits),
+                    reason: reason.clone(),
+                };
             }
-            count = CLOSE_LOOK;
+            self.attempt(&constraints, looks).map(|attempt| trial(choice, attempt))
+        };
+        let found = search::raise(&choices, trial(choices.unchanged(), first), attempt)?;
+        let adjusted = &found.result.tuned.recipe.constraints.adjusted;
+        let raised = network.nodes().filter(|node| found.choice.adjustments.contains_key(&node.id));
+        let raised = raised.map(|node| Raised {
+            node: network.label(node).to_owned(),
+            reason: reason.clone(),
+            pin: record::override_table("nodes", network.label(node), &adjusted[&node.id]),
+        });
+        let (raised, at_fault) = (
+            raised.collect_vec(),
+            record::costliest(&self.optimized, &plan, &errors)
+                .take(3)
+                .map(|source| format!("`{}`", source.name))
+                .join(", "),
+        );
+
+        let has_limits = self.optimized.rules.values().any(|rule| rule.limits.are_set());
+        if let Some(fault) = found.result.fault() {
+            let way = if fault.criterion.demand == Demand::Floor {
+                ACCEPT
+            } else {
+                "Lower the limit, add samples, or try `effort = \"best\"`."
+            };
+            let reach =
+                "That is the best figure reached by raising precision as far as the target and the overrides allow.";
+            let shortfall = Shortfall {
+                message: fault.message(),
+                help: format!("{reach}\nThe tensors most at fault: {at_fault}.\n{way}"),
+            };
+            return Ok((found.result, Vec::new(), Some(shortfall)));
         }
-        Ok(())
+        if self.pursues_aim() || has_limits {
+            return Ok((found.result, raised, None));
+        }
+        let better = if self.table.is_some() {
+            "calibration samples instead of the static strategy"
+        } else {
+            "`effort = \"balanced\"`"
+        };
+        let tables = raised.iter().map(|raised| &raised.pin).join("\n\n");
+        let help =
+            format!("The tensors at fault: {at_fault}.\nTo fix it, use {better}, or add:\n\n{tables}\n\n{ACCEPT}");
+        Ok((self.attempt(&self.constraints, 1)?, Vec::new(), Some(Shortfall { message: missed.message(), help })))
+    }
+
+    /// A result without any quantized node is refused, unless the pipeline asks for float.
+    fn nothing_quantized(&self, attempt: &Attempt) -> Option<Shortfall> {
+        let (network, plan) = (&attempt.tuned.planned.transformed.network, &attempt.tuned.planned.plan);
+        let is_asked = |node: &&crate::ir::Node| {
+            plan.overridden.contains(&node.id) || self.optimized.settings.quantize.scheme == Some(Scheme::Float32)
+        };
+        let mut nodes = network.nodes().filter(|node| plan.nodes.contains_key(&node.id)).collect_vec();
+        if nodes.iter().any(|node| plan.compute(node) != Compute::Float) || !plan.stored.is_empty() {
+            return None;
+        }
+        let weights = |node: &crate::ir::Node| crate::cost::matrix_weights(network, node);
+        if nodes.iter().any(|node| weights(node) > 0) {
+            nodes.retain(|node| weights(node) > 0);
+        }
+        if !nodes.is_empty() && nodes.iter().all(is_asked) {
+            return None;
+        }
+        nodes.sort_by_key(|node| std::cmp::Reverse(weights(node)));
+        let causes = nodes.iter().filter(|node| !is_asked(node)).unique_by(|node| &plan.nodes[&node.id].reason).take(3);
+        let causes = causes
+            .map(|node| format!("{} `{}` stays float: {}", node.op, network.label(node), plan.nodes[&node.id].reason))
+            .join("; ");
+        let causes =
+            if causes.is_empty() { "the network has no node that computes on float32".to_owned() } else { causes };
+        let help = "`quantline plan` gives the reason for every node. To write the network all the same:\n\n[quantize]\nscheme = \"Float32\"";
+        Some(Shortfall { message: format!("nothing was quantized: {causes}"), help: help.to_owned() })
     }
 }

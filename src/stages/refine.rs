@@ -1,54 +1,63 @@
-//! The refine stage: a range for every tensor, from the static table or from samples.
+//! The refine stage: divides the samples, and measures the float network on them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
-use super::runnable::Runnable;
+use itertools::Itertools;
+
 use super::{Context, Optimized};
-use crate::calibrate::{self, SampleRun, Statistics};
+use crate::calibrate::{Axes, Cut, Padding, Runnable, SampleRun, Statistics, Wanted, channel_axes};
+use crate::cost::Sizes;
 use crate::error::{Error, Result};
-use crate::ir::{Network, ValueId, Wiring};
+use crate::evaluate::{self, Judge, Reference, SampleSource, Split};
+use crate::ir::ValueId;
 use crate::plan::{self, Adjustment, Compute, Constraints, Plan, ranges};
-use crate::sample::Samples;
+use crate::sample::{Samples, Subset};
 use crate::scheme::{Range, Scheme};
-use crate::settings::{Effort, Method, Strategy};
-use crate::stats::{Choice, choose_range};
-use crate::transform::scaling::{self, Scaling};
+use crate::sensitivity::{Gradients, Sensitivities};
+use crate::settings::{Effort, Method};
 
-/// The samples that channel scaling looks at, below `best` effort.
-const SCALING_SAMPLES: usize = 128;
-/// With this many samples, the range of a scaled tensor is doubled.
-const FEW_SAMPLES: f32 = 8.0;
+/// The samples of the backward pass, below `best` effort and at it.
+const GRADIENT_SAMPLES: [usize; 2] = [16, 64];
+/// Where no activation needs a range, this many samples tell sizes and sensitivities.
+const SURVEYED_SAMPLES: usize = 32;
 
-/// A network with its ranges.
-pub struct Refined {
+/// A network and what the samples showed of it.
+pub struct Refined<'a> {
     pub(super) optimized: Optimized,
-    /// The optimized network, or its form with scaled channels.
-    pub(super) network: Network,
-    pub(super) scaling: Scaling,
+    pub(super) context: Context<'a>,
+    pub(super) cut: Cut,
+    pub(super) axes: Axes,
+    /// `None` without any samples.
+    pub(super) judge: Option<Judge>,
+    /// What the network that is written is tuned and judged on.
+    pub(super) whole: Fold<'a>,
+    /// For cross-validation.
+    pub(super) folds: Vec<Fold<'a>>,
+    pub(super) source: SampleSource,
+    /// Of all calibration samples, those held out included.
+    pub(super) covering: Option<Statistics>,
+    pub(super) sizes: Option<Sizes>,
+    /// Those that hold before any search.
     pub(super) constraints: Constraints,
-    pub(super) plan: Plan,
-    pub(super) statistics: Option<Statistics>,
     /// The static table, under that strategy.
     pub(super) table: Option<BTreeMap<ValueId, Range>>,
-    /// With any data: the optimized network and, if there is one, its scaled form.
-    pub(super) reference: Option<Runnable>,
-    pub(super) rescaled: Option<Runnable>,
-    relevant: Vec<Range>,
-    chosen: Mutex<BTreeMap<(ValueId, Scheme), Range>>,
 }
 
-pub fn refine(optimized: Optimized, context: &Context<'_>) -> Result<Refined> {
-    refine_after(optimized, context, None)
+/// Samples that tune a network, and others that judge it.
+#[derive(Default)]
+pub(super) struct Fold<'a> {
+    pub tuning: Option<Subset<'a>>,
+    pub judging: Option<Subset<'a>>,
+    /// Of the tuning samples.
+    pub statistics: Option<Statistics>,
+    sensitivities: OnceLock<Sensitivities>,
 }
 
-/// `earlier` covers samples that are no longer at hand, measured on the optimized network.
-pub fn refine_after(optimized: Optimized, context: &Context<'_>, earlier: Option<&Statistics>) -> Result<Refined> {
+pub fn refine(optimized: Optimized, context: Context<'_>) -> Result<Refined<'_>> {
     let Optimized { network, settings, plan, .. } = &optimized;
-    let is_static = settings.refine.strategy == Some(Strategy::Static);
-    let calibration = context.calibration.filter(|_| !is_static);
-    let needs_ranges = !is_static && plan.ranged_values(network).next().is_some();
-    if needs_ranges && calibration.is_none() {
+    let needs_ranges = !optimized.is_static() && plan.ranged_values(network).next().is_some();
+    if needs_ranges && context.calibration.is_none() {
         let key = if settings.refine.strategy.is_some() { "refine.strategy" } else { "calibration" };
         return Err(Error::new("the activations need ranges, and there are no calibration samples")
             .at_key(key)
@@ -57,115 +66,188 @@ pub fn refine_after(optimized: Optimized, context: &Context<'_>, earlier: Option
              or `activations = \"runtime\"` or `\"float\"` under [quantize]",
             ));
     }
-    let has_data = context.calibration.or(context.evaluation).is_some();
+    let (methods, has_halves) =
+        (settings.quantize.methods(), plan.nodes.values().any(|decision| decision.compute == Compute::Half));
+    let covers_all = needs_ranges || has_halves && !optimized.is_static();
+    let corrects =
+        !plan.layers.is_empty() && (methods.channel_scaling || methods.bias_correction || methods.changes_weights());
+    let tunes = needs_ranges || corrects && !optimized.is_static();
+    // At `fast`, all that is asked of the held-out samples is to show ruin.
+    let has_limits = optimized.rules.values().any(|rule| rule.limits.are_set() && !rule.limits.accept_anything());
+    let one_in = if settings.quantize.effort == Effort::Fast && !has_limits { 8 } else { 4 };
+    let split = Split::new(context.calibration, context.evaluation, tunes, one_in)?;
+    if !split.is_measured() {
+        evaluate::refuse_unmeasured(&optimized.rules, &[])?;
+    }
+    let fold = |tuning, judging| Fold { tuning, judging, ..Fold::default() };
     let mut refined = Refined {
-        network: network.clone(),
-        scaling: Scaling::default(),
+        context,
+        cut: Cut::default(),
+        axes: channel_axes(network),
+        judge: None,
+        whole: fold(split.tuning.filter(|_| tunes || covers_all), split.judging),
+        folds: split.folds.into_iter().map(|(tuning, judging)| fold(Some(tuning), Some(judging))).collect(),
+        source: split.source,
+        covering: None,
+        sizes: None,
         constraints: Constraints::default(),
-        plan: plan.clone(),
-        statistics: None,
-        table: is_static.then(|| ranges::static_table(network, &plan.pins)),
-        reference: has_data.then(|| Runnable::new(network, plan, needs_ranges)).transpose()?,
-        rescaled: None,
-        relevant: Vec::new(),
-        chosen: Mutex::default(),
+        table: optimized.is_static().then(|| ranges::static_table(network, &plan.pins)),
         optimized,
     };
-    if let Some(samples) = calibration {
-        refined.scale_channels(samples, context)?;
-        let has_halves = refined.plan.nodes.values().any(|decision| decision.compute == Compute::Half);
-        if needs_ranges || has_halves {
-            refined.calibrate(samples, context, earlier)?;
-        }
+    if let Some(samples) = context.calibration.or(context.evaluation) {
+        refined.measure(samples, covers_all)?;
     }
-    refined.keep_overflows_in_float32()?;
+    refined.constrain()?;
     Ok(refined)
 }
 
-impl Optimized {
-    /// The tensors whose range method needs a histogram.
-    pub fn binned(&self, network: &Network, plan: &Plan) -> BTreeSet<ValueId> {
-        plan.ranged_values(network).filter(|_| self.settings.method() != Method::MinMax).collect()
-    }
-}
-
-impl Refined {
-    /// The float network that the plan is for, ready to run.
-    pub(super) fn runnable(&self) -> Option<&Runnable> {
-        self.rescaled.as_ref().or(self.reference.as_ref())
+impl<'a> Refined<'a> {
+    pub(super) fn run<'b>(&'b self, task: &'b str, samples: Subset<'b>) -> SampleRun<'b> {
+        SampleRun { task, samples, progress: self.context.progress }
     }
 
     pub(super) fn plan_with(&self, constraints: &Constraints) -> Result<Plan> {
-        Plan::new(&self.network, &self.optimized.settings, &self.optimized.target, constraints)
+        Plan::new(&self.optimized.network, &self.optimized.settings, &self.optimized.target, constraints)
     }
 
-    fn scale_channels(&mut self, samples: &dyn Samples, context: &Context<'_>) -> Result<()> {
-        let quantize = &self.optimized.settings.quantize;
-        let Some(reference) = self.reference.as_ref().filter(|r| !r.is_cut && quantize.methods().channel_scaling)
+    /// Whether ranges or channel scaling go by sensitivities, so that they are measured in any case.
+    pub(super) fn uses_sensitivities(&self) -> bool {
+        let settings = &self.optimized.settings;
+        self.whole.tuning.is_some()
+            && self.table.is_none()
+            && (settings.method() == Method::Sensitivity || settings.quantize.methods().channel_scaling)
+    }
+
+    fn measure(&mut self, samples: &'a dyn Samples, covers_all: bool) -> Result<()> {
+        let network = &self.optimized.network;
+        let float = match Runnable::new(network, &self.cut) {
+            Ok(float) => float,
+            Err(_) => {
+                self.cut = Cut::of(network);
+                self.refuse_cut()?;
+                Runnable::new(network, &self.cut).map_err(|error| error.at_key("network.path"))?
+            }
+        };
+        let padding = Padding::find(&float, samples)?;
+        let reference = Reference::new(float);
+        let wanted = self.wanted(&self.optimized.plan, padding);
+        let collect = |samples: &Subset<'_>, is_judging: bool| {
+            let samples = samples.first(if covers_all { usize::MAX } else { SURVEYED_SAMPLES });
+            let keep = |index, outputs| _ = is_judging.then(|| reference.keep(&samples, index, outputs));
+            let key = ("statistics", &reference.float.network, samples.digest(), &wanted);
+            self.context.cache.memo(&key, || {
+                Statistics::collect(&reference.float, &wanted, &self.run("Calibrating", samples.clone()), &keep)
+            })
+        };
+        let folds = [&self.whole].into_iter().chain(&self.folds);
+        let statistics: Vec<_> =
+            folds.map(|fold| fold.tuning.as_ref().map(|tuning| collect(tuning, false)).transpose()).try_collect()?;
+        let mut covering = statistics[0].clone();
+        let is_set_aside = self.whole.tuning.as_ref().is_some_and(|tuning| tuning.count() < samples.count());
+        if let Some((covering, held_out)) = covering.as_mut().zip(self.whole.judging.as_ref()).filter(|_| is_set_aside)
+        {
+            covering.merge(&collect(held_out, true)?);
+        }
+        let surveyed = match &covering {
+            Some(statistics) => statistics,
+            None => &collect(&Subset::whole(samples).first(2), false)?,
+        };
+        self.sizes = Some(Sizes::measured(network, surveyed));
+        let profiled = self.whole.judging.clone().unwrap_or_else(|| Subset::whole(samples));
+        let (rules, limits) = (self.optimized.rules.clone(), &self.optimized.settings.accuracy);
+        self.judge =
+            Some(Judge::new(reference, padding, rules, limits, &self.run("Looking at the outputs", profiled))?);
+        [&mut self.whole]
+            .into_iter()
+            .chain(&mut self.folds)
+            .zip(statistics)
+            .for_each(|(fold, statistics)| fold.statistics = statistics);
+        self.covering = covering;
+        self.refuse_unfit_samples(samples)
+    }
+
+    /// What calibration has to gather on a network with this plan.
+    pub(super) fn wanted(&self, plan: &Plan, padding: Padding) -> Wanted {
+        let network = &self.optimized.network;
+        let free = plan.encodings.iter().flat_map(|encoding| encoding.members.iter().copied());
+        let histograms = match self.optimized.settings.method() {
+            Method::MinMax => Default::default(),
+            // No gradient reaches into control flow, so those tensors get the range of least error of their own.
+            Method::Sensitivity => {
+                let bodies = network.live_graphs().into_iter().filter(|graph| !network.entries.contains(graph));
+                bodies.flat_map(|body| &network[body].nodes).flat_map(|node| node.output_values()).collect()
+            }
+            _ => free.collect(),
+        };
+        Wanted { histograms, axes: self.uses_sensitivities().then(|| self.axes.clone()), padding }
+    }
+
+    /// Measured when they are first needed. Without tuning samples, those that judge serve to rank what to raise.
+    pub(super) fn sensitivities<'b>(&self, fold: &'b Fold<'_>) -> Result<Option<&'b Sensitivities>> {
+        let Some((judge, samples)) = self.judge.as_ref().zip(fold.tuning.as_ref().or(fold.judging.as_ref())) else {
+            return Ok(None);
+        };
+        if fold.sensitivities.get().is_none() {
+            let (settings, float) = (&self.optimized.settings, &judge.reference.float);
+            let statistics = match fold.statistics.as_ref().filter(|_| self.uses_sensitivities()) {
+                Some(statistics) => statistics,
+                None => {
+                    let wanted = Wanted { axes: Some(self.axes.clone()), padding: judge.padding, ..Wanted::default() };
+                    &Statistics::collect(
+                        float,
+                        &wanted,
+                        &self.run("Measuring channels", samples.first(SURVEYED_SAMPLES)),
+                        &|_, _| (),
+                    )?
+                }
+            };
+            let run = self.run(
+                "Finding what matters",
+                samples.first(GRADIENT_SAMPLES[usize::from(settings.quantize.effort == Effort::Best)]),
+            );
+            let judged_as =
+                format!("{:?}", (&settings.accuracy, &settings.outputs, fold.judging.as_ref().map(Samples::digest)));
+            let key = ("gradients", &float.network, run.samples.digest(), samples.digest(), judged_as);
+            let gradients = self.context.cache.memo(&key, || Gradients::collect(judge, &self.axes, &run))?;
+            _ = fold.sensitivities.set(Sensitivities::new(&self.optimized.network, statistics, gradients));
+        }
+        Ok(fold.sensitivities.get())
+    }
+
+    fn refuse_cut(&self) -> Result<()> {
+        let missing = self.optimized.ranges_behind(&self.cut);
+        let Some(refusal) = self.cut.refusal.clone().filter(|_| !missing.is_empty()) else { return Ok(()) };
+        let names = missing.iter().take(8).map(|&value| format!("`{}`", self.optimized.network[value].name)).join(", ");
+        Err(refusal.with_help(format!(
+            "calibration has to run the network; these need not:\n\
+             - the static strategy: `strategy = \"static\"` under [refine]\n\
+             - weights only: `activations = \"float\"` under [quantize]\n\
+             - a range override for each quantized tensor behind the operator: {names}"
+        )))
+    }
+
+    /// Refuses calibration samples that show a broken loader.
+    fn refuse_unfit_samples(&self, samples: &dyn Samples) -> Result<()> {
+        let Optimized { network, plan, rules, .. } = &self.optimized;
+        let Some(statistics) =
+            self.covering.as_ref().filter(|_| !rules.values().all(|rule| rule.limits.accept_anything()))
         else {
             return Ok(());
         };
-        let count =
-            if quantize.effort == Effort::Best { samples.count() } else { samples.count().min(SCALING_SAMPLES) };
-        let pass = SampleRun { task: "Measuring channels", samples, indices: 0..count, progress: context.progress };
-        let scaled = scaling::scale_channels(&self.network, &self.plan, &self.optimized.target, |axes| {
-            let key = ("channels", &self.network, samples.digest(), count, axes);
-            context.cache.memo(&key, || calibrate::channel_statistics(&self.network, &reference.program, axes, &pass))
-        })?;
-        if let Some((network, scaling)) = scaled {
-            let stays_float = |&node| (node, Adjustment::to_scheme(Scheme::Float32, "channel scaling added it"));
-            self.constraints.adjusted.extend(scaling.float_nodes.iter().map(stays_float));
-            (self.network, self.scaling) = (network, scaling);
-            self.plan = self.plan_with(&self.constraints)?;
-            self.rescaled = Some(Runnable::whole(self.network.clone())?);
+        let is_flat = |tensor: &crate::tensor::Tensor| tensor.count() > 1 && tensor.to_f32().iter().all_equal();
+        if statistics.fingerprints.len() == 1 && (statistics.samples > 1 || samples.get(0)?.inputs.iter().all(is_flat))
+        {
+            return Err(Error::new(
+                "the calibration samples are constant, so they show nothing of the ranges that real inputs have",
+            )
+            .with_help("check the code that saved them; a hundred varied samples are best")
+            .at_key("calibration"));
         }
-        Ok(())
-    }
-
-    fn calibrate(&mut self, samples: &dyn Samples, context: &Context<'_>, earlier: Option<&Statistics>) -> Result<()> {
-        let Some(Runnable { network, program, .. }) = self.runnable() else { return Ok(()) };
-        let binned = self.optimized.binned(&self.network, &self.plan);
-        let pass = SampleRun { task: "Calibrating", samples, indices: 0..samples.count(), progress: context.progress };
-        let key = ("ranges", network, samples.digest(), &binned);
-        let statistics = match earlier {
-            Some(earlier) if self.scaling.scaled.is_empty() => earlier.clone(),
-            _ => {
-                let mut own = context.cache.memo(&key, || Statistics::collect(network, program, &binned, &pass))?;
-                earlier.inspect(|earlier| own.adopt(earlier, |value| !self.scaling.scaled.contains_key(&value)));
-                own
-            }
-        };
-        let activations = self.network.nodes().flat_map(|node| node.input_values().chain(node.output_values()));
-        let activations =
-            activations.filter(|&value| self.network[value].is_f32() && self.network[value].constant.is_none());
-        // Behind an operator that cannot run, overrides have supplied what the plan needs.
-        let is_cut = self.reference.as_ref().is_some_and(|reference| reference.is_cut);
-        let is_unmeasured =
-            |value: &ValueId| statistics.extent(*value).is_none() && !self.plan.pins.contains_key(value);
-        self.constraints.unmeasured = activations.filter(is_unmeasured).filter(|_| !is_cut).collect();
-        if !self.constraints.unmeasured.is_empty() {
-            self.plan = self.plan_with(&self.constraints)?;
-        }
-        let wiring = Wiring::new(&self.network);
-        let relevant = |value| {
-            let extent = |other| self.plan.pins.get(&other).map(|pin| pin.range).or(statistics.extent(other));
-            ranges::relevant_in_sum(&self.network, &wiring, value, extent)
-                .or(self.scaling.scaled.get(&value).copied())
-                .unwrap_or_else(|| ranges::relevant(&self.network, &wiring, value))
-        };
-        self.relevant = (0..self.network.values.len()).map(ValueId).map(relevant).collect();
-        self.refuse_raw_pixels(&statistics)?;
-        self.statistics = Some(statistics);
-        Ok(())
-    }
-
-    /// An override wins over the samples, but not one that shows they were never normalized.
-    fn refuse_raw_pixels(&self, statistics: &Statistics) -> Result<()> {
-        let inputs = self.network.entries.iter().flat_map(|&entry| &self.network[entry].inputs);
-        for &input in inputs.filter(|_| !self.optimized.settings.accuracy.accept_anything()) {
-            let Some((pin, seen)) = self.plan.pins.get(&input).zip(statistics.extent(input)) else { continue };
+        // An override wins over the samples, but not one that shows they were never normalized.
+        for &input in network.entries.iter().flat_map(|&entry| &network[entry].inputs) {
+            let Some((pin, seen)) = plan.pins.get(&input).zip(statistics.extent(input)) else { continue };
             if seen.min >= 0.0 && (100.0..=255.0).contains(&seen.max) && pin.range.magnitude() < 5.0 {
-                let (name, Range { min, max }) = (&self.network[input].name, pin.range);
+                let (name, Range { min, max }) = (&network[input].name, pin.range);
                 let message =
                     format!("the samples of `{name}` look like pixels of 0..255, but its range is {min}..{max}");
                 let help = "normalize the samples as the network expects (`divide`, `mean`, `std`), or write `range = [0, 255]`";
@@ -175,54 +257,34 @@ impl Refined {
         Ok(())
     }
 
-    /// The interval outside which no reader can tell that a value was clipped.
-    pub(super) fn relevant(&self, value: ValueId) -> Range {
-        self.relevant.get(value.0).copied().unwrap_or(ranges::UNBOUNDED)
-    }
-
-    fn keep_overflows_in_float32(&mut self) -> Result<()> {
-        let is_half = |node: &_| self.plan.nodes.get(node).is_some_and(|decision| decision.compute == Compute::Half);
-        if !self.plan.nodes.keys().any(is_half) {
-            return Ok(());
+    /// Keeps in float what has no range, what would overflow float16, and what is faster there.
+    fn constrain(&mut self) -> Result<()> {
+        let (Optimized { network, plan, .. }, mut constraints) = (&self.optimized, Constraints::default());
+        if let Some(statistics) = self.covering.as_ref().filter(|_| self.table.is_none()) {
+            // Behind an operator that cannot run, overrides have supplied what the plan needs.
+            let behind = self.cut.behind(network);
+            let values = network.nodes().flat_map(|node| node.input_values().chain(node.output_values()));
+            let activations = values.filter(|value| {
+                network[*value].is_f32() && network[*value].constant.is_none() && !behind.contains(value)
+            });
+            constraints.unmeasured = activations
+                .filter(|value| statistics.extent(*value).is_none() && !plan.pins.contains_key(value))
+                .collect();
         }
-        let extent =
-            |value| self.plan.pins.get(&value).map(|pin| pin.range).or_else(|| self.statistics.as_ref()?.extent(value));
-        let kept = plan::half::float32_nodes(&self.network, &extent).into_iter().filter(|(node, _)| is_half(node));
-        self.constraints.adjusted.extend(
-            kept.map(|(node, reason)| (node, Adjustment::to_scheme(Scheme::Float32, reason))).collect::<Vec<_>>(),
-        );
-        self.plan = self.plan_with(&self.constraints)?;
-        Ok(())
-    }
-
-    /// Scaling brings every channel up to the edge of what the samples showed. If they were few, others go further.
-    fn with_headroom(&self, value: ValueId, range: Range) -> Range {
-        let Some((relevant, statistics)) = self.scaling.scaled.get(&value).zip(self.statistics.as_ref()) else {
-            return range;
+        let is_half = |node: &_| plan.nodes.get(node).is_some_and(|decision| decision.compute == Compute::Half);
+        if plan.nodes.keys().any(is_half) {
+            let extent =
+                |value| plan.pins.get(&value).map(|pin| pin.range).or_else(|| self.covering.as_ref()?.extent(value));
+            let kept = plan::half::float32_nodes(network, &extent).into_iter().filter(|(node, _)| is_half(node));
+            constraints
+                .adjusted
+                .extend(kept.map(|(node, reason)| (node, Adjustment::to_scheme(Scheme::Float32, reason))));
+        }
+        self.sizes = self.sizes.take().or_else(|| Sizes::declared(network));
+        self.constraints = match &self.sizes {
+            Some(sizes) => self.optimized.where_faster(constraints, sizes)?,
+            None => constraints,
         };
-        let room = (1.0 + (FEW_SAMPLES / statistics.samples as f32).powi(2)).min(3.0);
-        let widened = Range::of((room * range.min).max(relevant.min), (room * range.max).min(relevant.max));
-        range.union(widened)
-    }
-
-    /// The range to quantize an activation over.
-    pub(super) fn range(&self, value: ValueId, scheme: Scheme) -> Range {
-        if let Some(range) = self.table.as_ref().and_then(|table| table.get(&value)) {
-            return *range;
-        }
-        let measured =
-            self.statistics.as_ref().and_then(|statistics| statistics.extent(value).zip(statistics.get(value)));
-        let Some((extent, statistics)) = measured else { return Range::of(0.0, 0.0) };
-        let Some(histogram) = &statistics.histogram else { return self.with_headroom(value, extent) };
-        if let Some(&range) = self.chosen.lock().expect("no thread panicked").get(&(value, scheme)) {
-            return range;
-        }
-        let settings = &self.optimized.settings;
-        let is_aware = settings.method() == Method::Mse && !scheme.is_16_bit_integer();
-        let relevant = if is_aware { self.relevant(value) } else { ranges::UNBOUNDED };
-        let choice = Choice { method: settings.method(), percentile: settings.refine.percentile, scheme, relevant };
-        let range = self.with_headroom(value, choose_range(histogram, extent, &choice));
-        self.chosen.lock().expect("no thread panicked").insert((value, scheme), range);
-        range
+        Ok(())
     }
 }

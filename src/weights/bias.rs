@@ -2,6 +2,8 @@
 
 use rayon::prelude::*;
 
+use super::{Both, LayerFit, Method};
+use crate::error::Result;
 use crate::ir::Linear;
 use crate::plan::weights::{Matrix, lane_sum};
 
@@ -18,22 +20,46 @@ struct Means {
     quantized: f32,
 }
 
-/// `inputs` has the mean patch in the float and in the quantized network; `restored` is what the codes stand for.
-pub fn shifts(
+pub struct BiasCorrection;
+
+impl Method for BiasCorrection {
+    fn needs_patches(&self) -> bool {
+        false
+    }
+
+    fn improve(&self, fit: &mut LayerFit<'_>) -> Result<()> {
+        if fit.is_centred {
+            let linear = &fit.layer.linear;
+            let (floats, restored) =
+                (Matrix::stored(linear, fit.float_weights), fit.weights.restored(linear, &fit.layer.grid()));
+            let mut corrected = shifts(linear, &floats, &restored, &fit.input.mean, fit.refitted.is_some());
+            corrected.iter_mut().zip(fit.float_bias.iter().flatten()).for_each(|(shift, bias)| *shift += bias);
+            fit.weights.bias = Some(corrected);
+        }
+        Ok(())
+    }
+}
+
+/// `restored` has the weights that the codes stand for.
+fn shifts(
     linear: &Linear,
     floats: &Matrix<'_>,
     restored: &[f32],
-    inputs: &[Vec<f32>; 2],
+    mean_patch: &Both<Vec<f32>>,
     refitted: bool,
 ) -> Vec<f32> {
     let (columns, rows_per_group) = (linear.columns(), linear.rows() / linear.groups());
     let of_row = |(row, floats): (usize, &[f32])| {
-        let mean = |side: usize, weights: &[f32]| {
-            lane_sum(weights, &inputs[side][row / rows_per_group * columns..][..columns], |w, x| w * x)
+        let mean = |patch: &[f32], weights: &[f32]| {
+            lane_sum(weights, &patch[row / rows_per_group * columns..][..columns], |w, x| w * x)
         };
-        let quantized = mean(1, &restored[row * columns..][..columns]);
+        let quantized = mean(&mean_patch.quantized, &restored[row * columns..][..columns]);
         // Refitted weights have already made up for part of what they inherit.
-        Means { float: mean(0, floats), inherited: if refitted { quantized } else { mean(1, floats) }, quantized }
+        Means {
+            float: mean(&mean_patch.float, floats),
+            inherited: if refitted { quantized } else { mean(&mean_patch.quantized, floats) },
+            quantized,
+        }
     };
     let of_strip =
         |(first, strip): (usize, Vec<f32>)| (first..).zip(strip.chunks_exact(columns)).map(of_row).collect::<Vec<_>>();

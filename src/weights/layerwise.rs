@@ -3,19 +3,22 @@
 //! Samples run in step through the float and the quantized network. Few are held where activations are
 //! large; more join as they shrink, so memory stays within the budget.
 
-use itertools::izip;
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
-use super::bias;
-use super::gptq::{Observed, requantize};
 use super::patches::Patches;
-use crate::calibrate::{SampleRun, Tokens};
+use super::{Both, LayerFit, LayerInput, Method, methods};
+use crate::calibrate::{Padding, SampleRun, Tokens};
 use crate::error::Result;
 use crate::exec::{Program, State};
-use crate::ir::{GraphId, Network, Node, ValueId};
+use crate::ir::{GraphId, Network, Node, NodeId, ValueId};
 use crate::lower::Simulation;
-use crate::plan::weights::Matrix;
-use crate::plan::{Layer, Plan, Quantization, Weights};
+use crate::plan::{Layer, Plan, Quantization};
+use crate::progress;
+use crate::sample::Samples;
 use crate::settings::Methods;
 use crate::tensor::{ChannelAxis, Tensor};
 
@@ -29,13 +32,23 @@ pub struct Layerwise<'a> {
     pub plan: &'a Plan,
     pub methods: Methods,
     pub budget_bytes: usize,
-    pub pass: SampleRun<'a>,
+    pub padding: Padding,
+    /// For each layer, how much more an error costs that a sample has in all positions than one that varies.
+    pub coherence: &'a BTreeMap<NodeId, f32>,
+    pub run: SampleRun<'a>,
 }
 
 /// One sample on its way through the float network and the simulation.
 struct Pair {
-    states: [State; 2],
+    states: Both<State>,
     tokens: Tokens,
+}
+
+/// One sample's input to a layer.
+struct Drawn {
+    positions: usize,
+    sum: Vec<f32>,
+    patches: Vec<f32>,
 }
 
 impl Layerwise<'_> {
@@ -46,42 +59,48 @@ impl Layerwise<'_> {
         // The program lets go of each layer's weights once it has packed them, which only helps if we do too.
         let Simulation { network, layers: simulated } = simulation;
         drop(network);
-        self.pass.progress.begin(self.pass.task, self.plan.layers.len());
+        let methods = methods(self.methods);
+        let needs_patches = methods.iter().any(|method| method.needs_patches());
+        self.run.progress.begin(self.run.task, self.plan.layers.len());
         for &entry in &self.network.entries {
             let is_plain = |(_, layer): &(&Node, &Layer)| !layer.is_table && !layer.linear.is_transposed();
             let layers =
                 self.network[entry].nodes.iter().filter_map(|node| Some((node, self.plan.layers.get(&node.id)?)));
             let layers: Vec<_> = layers.filter(is_plain).collect();
-            let mut waiting = self.pass.indices.clone();
-            let mut pairs = Vec::new();
-            for ((node, layer), capacity) in layers.iter().zip(self.capacities(entry, &layers)?) {
+            let (mut waiting, mut pairs) = (0..self.run.samples.count(), Vec::new());
+            for ((node, layer), capacity) in layers.iter().zip(self.capacities(entry, &layers, needs_patches)?) {
                 self.admit(entry, &program, waiting.by_ref().take(capacity.saturating_sub(pairs.len())), &mut pairs)?;
-                let programs = [self.float, &program];
-                let advance = |pair: &mut Pair| {
-                    izip!(programs, &mut pair.states).try_for_each(|(p, state)| p.advance(state, node.id))
+                let advance = |Pair { states, .. }: &mut Pair| {
+                    self.float.advance(&mut states.float, node.id)?;
+                    program.advance(&mut states.quantized, node.id)
                 };
                 pairs.par_iter_mut().with_max_len(1).try_for_each(advance)?;
 
                 let ids = simulated[&node.id];
-                let inputs = node.input(layer.linear.input_slot).zip(ids.input).map(<[ValueId; 2]>::from);
-                if let Some(observed) = inputs.and_then(|inputs| self.observe(layer, inputs, &pairs)) {
-                    let restored = self.correct_layer(node, layer, &observed, quantization)?;
-                    if self.methods.changes_weights() {
+                let inputs = node
+                    .input(layer.linear.input_slot)
+                    .zip(ids.input)
+                    .map(|(float, quantized)| Both { float, quantized });
+                if let Some(input) = inputs.and_then(|inputs| self.observe(node, layer, &inputs, &pairs, needs_patches))
+                {
+                    self.improve(node, layer, &input, &methods, quantization)?;
+                    if needs_patches {
+                        let restored = quantization.weights[&node.id].restored(&layer.linear, &layer.grid());
                         program.set_constant(ids.weight, layer.linear.to_stored(&Tensor::vector(restored)));
                     }
                     if let Some(bias) = ids.bias {
                         program.set_constant(bias, quantization.restored_bias(self.network, self.plan, node.id));
                     }
                 }
-                self.pass.progress.step();
+                progress::step(self.run.progress)?;
             }
         }
         Ok(program)
     }
 
     /// For each layer, the samples that can be held from there to the end.
-    fn capacities(&self, entry: GraphId, layers: &[(&Node, &Layer)]) -> Result<Vec<usize>> {
-        let mut samples = self.pass.indices.clone().map(|index| self.pass.samples.get(index));
+    fn capacities(&self, entry: GraphId, layers: &[(&Node, &Layer)], needs_patches: bool) -> Result<Vec<usize>> {
+        let mut samples = (0..self.run.samples.count()).map(|index| self.run.samples.get(index));
         let Some(sample) = samples.find(|sample| sample.as_ref().is_ok_and(|sample| sample.graph == entry)) else {
             return Ok(Vec::new());
         };
@@ -90,7 +109,7 @@ impl Layerwise<'_> {
         let mut bytes = layers.iter().map(held_at).collect::<Result<Vec<_>>>()?;
         (1..bytes.len()).rev().for_each(|layer| bytes[layer - 1] = bytes[layer - 1].max(bytes[layer]));
         // The drawn patches take the rest.
-        let budget = if self.methods.changes_weights() { self.budget_bytes / 4 * 3 } else { self.budget_bytes };
+        let budget = if needs_patches { self.budget_bytes / 4 * 3 } else { self.budget_bytes };
         Ok(bytes.into_iter().map(|bytes| (budget / bytes.max(1)).max(1)).collect())
     }
 
@@ -102,12 +121,10 @@ impl Layerwise<'_> {
         pairs: &mut Vec<Pair>,
     ) -> Result<()> {
         let start = |index| {
-            let sample = Some(self.pass.samples.get(index)?).filter(|sample| sample.graph == entry);
+            let sample = Some(self.run.samples.get(index)?).filter(|sample| sample.graph == entry);
             let pair = |sample| {
-                Ok(Pair {
-                    states: [self.float.start(&sample)?, program.start(&sample)?],
-                    tokens: Tokens::of(self.network, &sample),
-                })
+                let states = Both { float: self.float.start(&sample)?, quantized: program.start(&sample)? };
+                Ok(Pair { states, tokens: self.padding.tokens(&sample) })
             };
             sample.map(pair).transpose()
         };
@@ -116,67 +133,92 @@ impl Layerwise<'_> {
         Ok(())
     }
 
-    /// The mean patch of the layer's input in both networks and, if weights are to change, a draw of patches.
-    fn observe(&self, layer: &Layer, inputs: [ValueId; 2], pairs: &[Pair]) -> Option<Observed> {
+    /// The mean patch of the layer's input in both networks and, if `needs_patches`, a draw of patches.
+    fn observe(
+        &self,
+        node: &Node,
+        layer: &Layer,
+        inputs: &Both<ValueId>,
+        pairs: &[Pair],
+        needs_patches: bool,
+    ) -> Option<LayerInput> {
         let linear = &layer.linear;
         let width = linear.columns() * linear.groups();
         let affordable = self.budget_bytes / 4 / (2 * width * size_of::<f32>());
         let wanted = (PATCHES_PER_COLUMN * linear.columns()).max(LEAST_PATCHES).min(affordable);
-        let quota = if self.methods.changes_weights() { wanted.div_ceil(pairs.len().max(1)) } else { 0 };
-        let of_side = |seed: usize, pair: &Pair, side: usize| {
-            let (shape, data) = pair.states[side].rows(inputs[side], linear.channels)?;
+        let quota = if needs_patches { wanted.div_ceil(pairs.len().max(1)) } else { 0 };
+        let draw = |seed: usize, state: &State, input: ValueId, tokens: &Tokens| {
+            let (shape, data) = state.rows(input, linear.channels)?;
             let rank = linear.window.as_ref().map_or(0, |window| window.kernel.len());
             let spatial = shape
                 .get(if linear.channels == ChannelAxis::Second { 2.. } else { 1.. })?
                 .get(..rank)
                 .unwrap_or_default();
-            let patches = Patches::new(linear, &data, spatial, pair.tokens.rows(shape));
-            let chosen =
-                fastrand::Rng::with_seed(seed as u64).choose_multiple(0..patches.count(), quota.min(patches.count()));
-            let mut drawn = vec![0.0; chosen.len() * width];
-            izip!(chosen, drawn.chunks_exact_mut(width)).for_each(|(index, patch)| patches.copy(index, patch));
-            Some((patches.count(), patches.sum(), drawn))
+            let all = Patches::new(linear, &data, spatial, tokens.rows(shape));
+            let chosen = fastrand::Rng::with_seed(seed as u64).choose_multiple(0..all.count(), quota.min(all.count()));
+            let mut patches = vec![0.0; chosen.len() * width];
+            izip!(chosen, patches.chunks_exact_mut(width)).for_each(|(index, patch)| all.copy(index, patch));
+            Some(Drawn { positions: all.count(), sum: all.sum(), patches })
         };
-        let of_pair = |(seed, pair)| of_side(seed, pair, 0).zip(of_side(seed, pair, 1)).filter(|(a, b)| a.0 == b.0);
-        let samples: Vec<_> = pairs.par_iter().enumerate().filter_map(of_pair).collect();
-        let count: usize = samples.iter().map(|(float, _)| float.0).sum();
-        let mut observed = Observed { means: [vec![0.0; width], vec![0.0; width]], patches: Default::default() };
-        for (float, quantized) in samples {
-            for (means, patches, (_, sums, drawn)) in
-                izip!(&mut observed.means, &mut observed.patches, [float, quantized])
-            {
-                means.iter_mut().zip(sums).for_each(|(mean, sum)| *mean += sum / count as f32);
-                patches.extend(drawn);
-            }
-        }
-        (count > 0 && observed.means.iter().flatten().all(|mean| mean.is_finite())).then_some(observed)
+        let of_pair = |(seed, Pair { states, tokens }): (usize, &Pair)| {
+            let both = draw(seed, &states.float, inputs.float, tokens).zip(draw(
+                seed,
+                &states.quantized,
+                inputs.quantized,
+                tokens,
+            ));
+            both.filter(|(float, quantized)| float.positions == quantized.positions && float.positions > 0)
+        };
+        let (floats, quantized): (Vec<_>, Vec<_>) = pairs.par_iter().enumerate().filter_map(of_pair).unzip();
+        let coherence = self.coherence.get(&node.id).copied().unwrap_or(1.0);
+        let [(float_mean, float_patches), (mean, patches)] =
+            [floats, quantized].map(|samples| pooled(samples, width, coherence));
+        let is_sound = !float_mean.is_empty() && float_mean.iter().chain(&mean).all(|mean| mean.is_finite());
+        is_sound.then_some(LayerInput {
+            mean: Both { float: float_mean, quantized: mean },
+            patches: Both { float: float_patches, quantized: patches },
+        })
     }
 
-    /// Returns the matrix that the layer's codes now stand for.
-    fn correct_layer(
+    fn improve(
         &self,
         node: &Node,
         layer: &Layer,
-        observed: &Observed,
+        input: &LayerInput,
+        methods: &[Box<dyn Method>],
         quantization: &mut Quantization,
-    ) -> Result<Vec<f32>> {
-        let (linear, grid) = (&layer.linear, layer.grid());
-        let matrix = Matrix::stored(linear, layer.float_weights(self.network));
-        let bias = layer.float_bias(self.network);
-        let corrects_bias = self.methods.bias_correction && layer.bias_site.is_some();
-        if self.methods.changes_weights() && !layer.keeps_signs {
-            let mut floors = quantization.scale_floors(self.plan, node, bias.as_deref());
-            grid.level(&matrix, &mut floors);
-            let weights = requantize(layer, &matrix, &floors, observed, self.methods, corrects_bias)?;
-            quantization.weights.insert(node.id, Weights { bias: bias.clone(), ..weights });
-        }
-        let weights = quantization.weights.get_mut(&node.id).expect("every layer has weights");
-        let restored = weights.restored(linear, &grid);
-        if corrects_bias {
-            let mut corrected = bias::shifts(linear, &matrix, &restored, &observed.means, self.methods.refit);
-            corrected.iter_mut().zip(bias.unwrap_or_default()).for_each(|(shift, bias)| *shift += bias);
-            weights.bias = Some(corrected);
-        }
-        Ok(restored)
+    ) -> Result<()> {
+        let float_bias = layer.float_bias(self.network);
+        let mut fit = LayerFit {
+            layer,
+            input,
+            float_weights: layer.float_weights(self.network),
+            refitted: None,
+            scale_floors: quantization.scale_floors(self.plan, node, float_bias.as_deref()),
+            float_bias,
+            is_centred: self.methods.bias_correction && layer.bias_site.is_some(),
+            weights: quantization.weights.get_mut(&node.id).expect("every layer has weights"),
+            hessians: OnceLock::new(),
+        };
+        methods.iter().try_for_each(|method| method.improve(&mut fit))
     }
+}
+
+/// The mean patch of some samples, and their patches. Each sample's own mean is added as a further patch, weighted
+/// so that errors in it count as much as they do at the network's outputs.
+fn pooled(samples: Vec<Drawn>, width: usize, coherence: f32) -> (Vec<f32>, Vec<f32>) {
+    let positions: usize = samples.iter().map(|sample| sample.positions).sum();
+    let column = |column: usize| samples.iter().map(|sample| sample.sum[column] / positions as f32).sum();
+    let (mean, mut patches) = ((0..width).filter(|_| positions > 0).map(column).collect_vec(), Vec::new());
+    for sample in samples.into_iter().filter(|sample| !sample.patches.is_empty()) {
+        let weight = ((coherence - 1.0) * (sample.patches.len() / width) as f32).sqrt();
+        patches.extend(sample.patches);
+        if weight > 0.0 {
+            patches.extend(
+                izip!(&sample.sum, &mean)
+                    .map(|(sum, mean): (_, &f32)| mean + weight * (sum / sample.positions as f32 - mean)),
+            );
+        }
+    }
+    (mean, patches)
 }

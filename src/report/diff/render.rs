@@ -42,7 +42,8 @@ impl Diff {
         let mut text = "| | Before | After | Change |\n|---|--:|--:|--:|\n".to_owned();
         for figure in self.shown_figures(limit) {
             let [before, after, change] = figure.columns();
-            let name = figure.name.split_once(" of ").map(|(label, output)| format!("{label} of {}", code(output)));
+            let joint = if figure.unit == Unit::Times { " on " } else { " of " };
+            let name = figure.name.split_once(joint).map(|(label, subject)| format!("{label}{joint}{}", code(subject)));
             let change = if figure.changed && !change.is_empty() { format!("**{change}**") } else { change };
             text += &format!("| {} | {before} | {after} | {change} |\n", name.as_ref().unwrap_or(&figure.name));
         }
@@ -92,6 +93,7 @@ impl Figure {
         let show = |value: Option<f64>| match (value, self.unit) {
             (None, _) => "not measured".to_owned(),
             (Some(db), Unit::Decibels) => format!("{db:.1} dB"),
+            (Some(times), Unit::Times) => format!("{times:.2}×"),
             (Some(share), Unit::Share) => words::percent(share),
             (Some(bytes), Unit::Bytes) => words::bytes(bytes as u64),
         };
@@ -99,7 +101,7 @@ impl Figure {
         let change = self.before.zip(self.after).filter(|_| before != after).map(|(a, b)| match self.unit {
             Unit::Decibels => format!("{:+.1} dB", b - a),
             Unit::Share => format!("{:+.1} points", (b - a) * 100.0),
-            Unit::Bytes => format!("{:+.1}%", (b / a - 1.0) * 100.0),
+            Unit::Bytes | Unit::Times => format!("{:+.1}%", (b / a - 1.0) * 100.0),
         });
         [before, after, change.unwrap_or_default()]
     }

@@ -1,13 +1,14 @@
-//! Writes an account as a snapshot's text.
+//! Writes a record as a snapshot's text.
 
 use std::collections::HashSet;
 
 use itertools::Itertools;
 
 use super::{HEADER, Section, VERSION};
-use crate::record::{OutputAccuracy, RangeRecord, Record, Role, TensorRecord};
+use crate::evaluate::{Figure, OutputAccuracy, Unit};
+use crate::record::{RangeOrigin, RangeRecord, Record, Role, TensorRecord};
+use crate::report::words;
 use crate::report::words::{printable, rounded, shortest};
-use crate::report::{Account, words};
 use crate::scheme::Range;
 
 /// Puts lines, which are in the order of their sections, under the header and the headings.
@@ -25,23 +26,22 @@ pub(super) fn document<'a>(lines: impl Iterator<Item = (Section, &'a str)>) -> S
     text
 }
 
-pub(super) fn lines(account: &Account) -> String {
-    let record = &account.record;
+pub(super) fn lines(record: &Record) -> String {
     // No override changes these names, so none shifts the columns of every line.
     let names = record.ranges.iter().map(|range| &range.tensor).chain(record.nodes.iter().map(|node| &node.name));
     let name_width = names.map(|name| word(name).chars().count()).max().unwrap_or_default().clamp(16, 56);
     let named = |name: &str| (word(name), name_width);
     let mut lines = Vec::new();
 
-    for input in &account.inputs {
+    for input in record.files.iter().flat_map(|files| &files.inputs) {
         let samples = input.samples.map(|count| format!("samples={count}")).unwrap_or_default();
-        let cells = [(input.role.to_owned(), 12), (format!("blake3={}", input.hash), 0), (samples, 0)];
+        let cells = [(words::variant(&input.role), 12), (format!("blake3={}", input.hash), 0), (samples, 0)];
         lines.push((Section::Inputs, row(cells, "")));
     }
     for (key, value) in &record.settings {
         lines.push((Section::Settings, printable(&format!("{key} = {value}")).into_owned()));
     }
-    lines.extend(summary(account).into_iter().map(|line| (Section::Summary, line)));
+    lines.extend(summary(record).into_iter().map(|line| (Section::Summary, line)));
     let notes = record.notes.iter().filter(|note| !note.trim().is_empty());
     lines.extend(notes.map(|note| (Section::Notes, format!("- {}", printable(note)))));
     for raised in &record.raised {
@@ -55,11 +55,11 @@ pub(super) fn lines(account: &Account) -> String {
     }
     for range in &record.ranges {
         let cells = [named(&range.tensor), (span("range", range.range, is_fixed(range)), 22)];
-        lines.push((Section::Refine, row(cells, &range.origin)));
+        lines.push((Section::Refine, row(cells, &range.origin.to_string())));
     }
     for node in &record.nodes {
         let (own, total) = (decibels("own", node.own_db), decibels("total", node.accumulated_db));
-        let cells = [named(&node.name), (word(&node.op), 18), (word(&node.compute), 9), own, total];
+        let cells = [named(&node.name), (word(&node.op), 18), (node.compute.to_string(), 9), own, total];
         lines.push((Section::Nodes, row(cells, &node.reason)));
     }
     let fixed = fixed_ranges(record);
@@ -67,39 +67,57 @@ pub(super) fn lines(account: &Account) -> String {
         let cells = [named(&tensor.name)].into_iter().chain(tensor_cells(tensor, &fixed));
         lines.push((Section::Tensors, row(cells, &tensor.reason)));
     }
-    lines.push((Section::Export, format!("format  {}", words::variant(&account.format))));
+    if let Some(files) = &record.files {
+        lines.push((Section::Export, format!("format   {}", words::variant(&files.format))));
+        lines.push((Section::Export, format!("network  blake3={}", files.hash)));
+    }
     document(lines.iter().map(|(section, line)| (*section, line.as_str())))
 }
 
-fn summary(account: &Account) -> Vec<String> {
-    let Account { size: [float, quantized], record, .. } = account;
+fn summary(record: &Record) -> Vec<String> {
+    let size =
+        record.files.iter().map(|files| format!("size      float-bytes={}  bytes~{}", files.float_bytes, files.bytes));
     let float_nodes = record.nodes.iter().filter(|node| node.stays_float).count();
-    let mut lines = vec![
-        format!("size      float-bytes={float}  bytes~{quantized}"),
-        format!("integer   share~{:.3}  float-nodes={float_nodes}", record.integer_share),
-    ];
+    let mut lines =
+        size.chain([format!("integer   share~{:.3}  float-nodes={float_nodes}", record.integer_share)]).collect_vec();
+    lines.extend(
+        record
+            .speeds
+            .iter()
+            .map(|speed| format!("speed     {}  times-float~{:.2}  # estimated", word(&speed.on), speed.speedup)),
+    );
+    lines.extend(record.padding_mask.iter().map(|mask| format!("padding   {}", word(mask))));
     let Some(accuracy) = &record.accuracy else {
         lines.push("accuracy  not-measured".to_owned());
         return lines;
     };
-    lines.push(format!("accuracy  {}", if accuracy.held_out { "held-out" } else { "not-held-out" }));
-    lines.extend(accuracy.outputs.iter().map(|output| output_line(output, accuracy.samples)));
+    let held_out = if accuracy.held_out { "held-out" } else { "not-held-out" };
+    lines.push(format!("accuracy  {held_out}  source={}", words::variant(&accuracy.source)));
+    lines.extend(accuracy.outputs.iter().map(output_line));
     lines
 }
 
-fn output_line(output: &OutputAccuracy, samples: usize) -> String {
-    let OutputAccuracy { name, sqnr_db, cosine, lost_channels, .. } = output;
-    let agreement = output.agreement.map(|share| format!("  agreement~{share:.3}")).unwrap_or_default();
-    let top1 = output.top1.map(|[float, own]| format!("  float-top1~{float:.3}  top1~{own:.3}")).unwrap_or_default();
+fn output_line(output: &OutputAccuracy) -> String {
+    let cell = |&Figure { metric, value, uncertainty }: &Figure| match metric.describe() {
+        (key, _, Unit::Decibels) => format!("{key}~{value:.1}dB±{uncertainty:.1}"),
+        (key, _, Unit::Similarity) => format!("{key}~{value:.5}"),
+        (key, _, Unit::Divergence | Unit::Perplexity) => {
+            format!("{key}~{}±{}", rounded(value, 4), rounded(uncertainty, 2))
+        }
+        (key, _, Unit::Share | Unit::LostShare) => format!("{key}~{value:.4}±{uncertainty:.4}"),
+    };
+    let OutputAccuracy { name, kind, samples, lost_channels, .. } = output;
+    let (figures, remark) =
+        (output.figures.iter().map(cell).join("  "), if output.inferred { "  # kind inferred" } else { "" });
     format!(
-        "output    {}  samples={samples}  sqnr~{sqnr_db:.1}dB  cosine~{cosine:.5}{agreement}{top1}  lost-channels~{lost_channels}",
+        "output    {}  kind={kind}  samples={samples}  {figures}  lost-channels~{lost_channels}{remark}",
         word(name)
     )
 }
 
 /// Whether a range was set rather than measured.
 fn is_fixed(range: &RangeRecord) -> bool {
-    ["override", "static"].iter().any(|origin| range.origin.starts_with(origin))
+    range.origin != RangeOrigin::Measured
 }
 
 /// By value, which also finds the tensors that share a scale with one whose range was set.
@@ -121,7 +139,7 @@ fn tensor_cells(tensor: &TensorRecord, fixed: &HashSet<[u32; 2]>) -> [(String, u
     });
     [
         (words::variant(&tensor.role), 10),
-        (word(&tensor.storage), 12),
+        (tensor.storage.to_string(), 12),
         (range.map(|range| span("range", range, exact)).unwrap_or_default(), 19),
         (scale.unwrap_or_default(), 22),
         (tensor.offset.map(|offset| format!("offset{}{offset}", sign(exact))).unwrap_or_default(), 10),

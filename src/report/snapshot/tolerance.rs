@@ -3,26 +3,29 @@
 use super::{Cell, Line, Pair};
 
 /// Of a range's width, of the largest scale, or of a type's codes.
-const RANGE_SHARE: f64 = 0.05;
-/// Compensated rounding is chaotic: a change in a last bit moves an output's SQNR by over a decibel.
-const DECIBELS: f64 = 2.0;
+const RANGE_SHARE: f64 = 0.02;
+/// For an output's figures.
+const DECIBELS: f64 = 0.5;
+/// For those of one layer, which come from few values and are written as whole numbers.
+const LAYER_DECIBELS: f64 = 1.0;
 /// Above this, noise is that of float arithmetic.
 const NOISELESS_DB: f64 = 90.0;
 const SAMPLES: f64 = 2.0;
-const SAMPLE_SHARE: f64 = 0.02;
-const SIZE_SHARE: f64 = 0.01;
+const SAMPLE_SHARE: f64 = 0.003;
+const SIZE_SHARE: f64 = 0.002;
 const PROSE_SHARE: f64 = 0.1;
 
 pub fn holds(pair: Pair) -> bool {
     let (Some(a), Some(b)) = pair else { return false };
-    a.cells.len() == b.cells.len()
-        && a.cells.iter().zip(&b.cells).all(|(x, y)| same_cell(x, y, b))
-        && same_remark(&a.remark, &b.remark)
+    a.is_network_hash()
+        || a.cells.len() == b.cells.len()
+            && a.cells.iter().zip(&b.cells).all(|(x, y)| same_cell(x, y, b))
+            && same_remark(&a.remark, &b.remark)
 }
 
 /// `line` is one of the two lines that hold the cells.
 pub fn same_cell(a: &Cell, b: &Cell, line: &Line) -> bool {
-    let close = || Some(are_close(&a.key, ends(&a.value)?, ends(&b.value)?, line));
+    let close = || Some(are_close(&a.key, ends(a.figure())?, ends(b.figure())?, line));
     a.key == b.key && (a.value == b.value || (a.measured || b.measured) && close() == Some(true))
 }
 
@@ -36,14 +39,17 @@ fn ends(value: &str) -> Option<[f64; 2]> {
 fn are_close(key: &str, a: [f64; 2], b: [f64; 2], line: &Line) -> bool {
     let width = |[min, max]: [f64; 2]| max.max(0.0) - min.min(0.0);
     let tolerance = match key {
-        "sqnr" | "own" | "total" => return same_db(a[0], b[0], DECIBELS),
+        "own" | "total" | "worst-channel" => return same_db(a[0], b[0], LAYER_DECIBELS),
+        "sqnr" | "centred" | "after-sigmoid" => return same_db(a[0], b[0], DECIBELS),
+        "kl" => PROSE_SHARE * a[0].max(b[0]),
+        "perplexity" | "float-perplexity" | "times-float" => 0.01 * a[0].max(b[0]) + 0.01,
         "range" | "scale" => RANGE_SHARE * width(a).max(width(b)),
         "offset" if line.words().any(|word| word.ends_with("16")) => RANGE_SHARE * 65535.0,
         "offset" => RANGE_SHARE * 255.0,
         // The distance from 1 is half the noise's share of the power, so this is a little over `DECIBELS`.
-        "cosine" => 0.4 * (1.0 - a[0].min(b[0])) + 2e-5,
-        "agreement" | "top1" | "float-top1" => {
-            SAMPLE_SHARE.max(SAMPLES / line.number("samples").unwrap_or(f64::INFINITY)) + 1e-3
+        "cosine" => 0.12 * (1.0 - a[0].min(b[0])) + 2e-5,
+        "agreement" | "top1" | "float-top1" | "top1-drop" => {
+            SAMPLE_SHARE.max(SAMPLES / line.number("samples").unwrap_or(f64::INFINITY)) + 1e-4
         }
         "lost-channels" => (PROSE_SHARE * a[0].max(b[0])).max(1.0),
         "bytes" => SIZE_SHARE * a[0].max(b[0]),

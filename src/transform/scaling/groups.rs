@@ -1,54 +1,73 @@
-//! Finds the sets of activations that must share their channels' factors.
+//! Finds the sets of activations whose channels must share their factors.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use itertools::Itertools;
+use petgraph::unionfind::UnionFind;
+
+use super::Context;
 use crate::format::tflite;
 use crate::ir::operators::Function;
-use crate::ir::{Format, GraphId, Kind, Linear, Network, Node, ValueId, Wiring};
+use crate::ir::{GraphId, Kind, Linear, Node, ValueId, Wiring};
+use crate::plan::Compute;
 use crate::plan::ranges::gate_span;
-use crate::plan::{Compute, Plan};
-use crate::target::{Placement, Target};
+use crate::target::Placement;
 use crate::tensor::ChannelAxis;
 
 /// A node and one of its input slots.
 pub type Port<'a> = (&'a Node, usize);
 
-/// Activations that are all divided by one factor per channel, and what has to change around them.
+/// Activations that are divided by factors that they share, and what has to change around them.
 #[derive(Default)]
 pub struct Group<'a> {
-    pub members: Vec<(ValueId, ChannelAxis)>,
-    /// Layers that write a member: their rows are divided.
-    pub sources: Vec<(&'a Node, Linear)>,
-    /// Layers that read a member: their columns are multiplied.
-    pub sinks: Vec<(&'a Node, Linear)>,
-    /// Per-channel constants that are divided.
-    pub constants: Vec<Port<'a>>,
-    /// Members that nothing can divide for free, with the readers that get a multiplied copy.
-    pub copied: Vec<(ValueId, Vec<Port<'a>>)>,
+    pub members: Vec<Member>,
+    /// How many factors there are to choose.
+    pub variables: usize,
+    /// Layers that write a member, with that member: their rows are divided.
+    pub sources: Vec<(&'a Node, ValueId)>,
+    /// Layers that read a member, with that member: their columns are multiplied.
+    pub sinks: Vec<(&'a Node, ValueId)>,
+    /// Per-channel constants that are divided by a member's factors.
+    pub constants: Vec<(Port<'a>, ValueId)>,
+    /// Members that nothing can divide for free, with the readers that get a divided copy.
+    pub copied: BTreeMap<ValueId, Vec<Port<'a>>>,
     /// Readers that need the true values back.
     pub outsiders: Vec<Port<'a>>,
     /// Members that the network returns, and so needs back too.
     pub outputs: Vec<ValueId>,
-    /// Members that are clamped from above, and the bound.
-    pub ceilings: Vec<(ValueId, f32)>,
     is_blocked: bool,
 }
 
+pub struct Member {
+    pub value: ValueId,
+    pub axis: ChannelAxis,
+    /// The variable that is each channel's factor. A concatenation has those of its inputs, one after the other.
+    pub variables: Vec<usize>,
+}
+
+impl Member {
+    pub fn factors(&self, of_variable: &[f32]) -> Vec<f32> {
+        self.variables.iter().map(|&variable| of_variable[variable]).collect()
+    }
+}
+
 struct Finder<'a> {
-    network: &'a Network,
+    context: Context<'a>,
     wiring: &'a Wiring<'a>,
-    plan: &'a Plan,
     /// Whether a float multiplication can run beside the integer kernels.
     has_floats: bool,
     groups: Vec<Group<'a>>,
     group_of: HashMap<ValueId, usize>,
-    axes: HashMap<ValueId, ChannelAxis>,
+    variables_of: HashMap<ValueId, Vec<usize>>,
+    variables: UnionFind<usize>,
 }
 
-pub fn find<'a>(network: &'a Network, wiring: &'a Wiring<'a>, plan: &'a Plan, target: &Target) -> Vec<Group<'a>> {
-    let has_floats = target.placement != Placement::Everywhere;
-    let (groups, group_of, axes) = Default::default();
-    let mut finder = Finder { network, wiring, plan, has_floats, groups, group_of, axes };
+pub fn find<'a>(context: Context<'a>, wiring: &'a Wiring<'a>) -> Vec<Group<'a>> {
+    let Context { network, plan, target, .. } = context;
+    let has_floats = target.has_float_kernels() && (target.placement != Placement::Everywhere || plan.preserve_type);
+    let (groups, group_of, variables_of) = Default::default();
+    let mut finder =
+        Finder { context, wiring, has_floats, groups, group_of, variables_of, variables: UnionFind::new(0) };
     network.entries.iter().flat_map(|&entry| &network[entry].nodes).for_each(|node| finder.visit(node));
 
     let bodies = network.live_graphs().into_iter().filter(|graph| !network.entries.contains(graph));
@@ -57,134 +76,211 @@ pub fn find<'a>(network: &'a Network, wiring: &'a Wiring<'a>, plan: &'a Plan, ta
     let untouchable: HashSet<_> = bodies.flat_map(used_in).chain(plan.pins.keys().copied()).collect();
     let mut groups = finder.groups;
     for group in &mut groups {
-        let members = || group.members.iter().map(|&(member, _)| member);
-        let is_copied = |member| group.copied.iter().any(|&(value, _)| value == member);
-        group.outputs = members().filter(|&member| wiring.is_output(member) && !is_copied(member)).collect();
+        let members = || group.members.iter().map(|member| member.value);
+        group.outputs =
+            members().filter(|member| wiring.is_output(*member) && !group.copied.contains_key(member)).collect();
         group.is_blocked |= members().any(|member| untouchable.contains(&member));
         group.is_blocked |= !(group.outputs.is_empty() || has_floats && plan.preserve_type);
+        let mut numbers = HashMap::new();
+        for member in &mut group.members {
+            for &variable in &finder.variables_of[&member.value] {
+                let next = numbers.len();
+                member.variables.push(*numbers.entry(finder.variables.find_mut(variable)).or_insert(next));
+            }
+        }
+        group.variables = numbers.len();
     }
     let is_rounded = |group: &Group<'_>| {
         group.sinks.iter().any(|(sink, _)| plan.layers.contains_key(&sink.id))
-            || group.members.iter().any(|(member, _)| plan.stored.contains_key(member))
+            || group.members.iter().any(|member| plan.stored.contains_key(&member.value))
     };
-    groups.retain(|group| !group.is_blocked && is_rounded(group));
+    groups.retain(|group| !group.is_blocked && group.variables > 1 && is_rounded(group));
     groups
 }
 
 impl<'a> Finder<'a> {
+    /// A value's shape on the samples and the number of its channel axis, if it has sensitivities for those channels.
+    fn layout(&self, value: ValueId) -> Option<(&'a [usize], usize)> {
+        let (shape, axis) = (&self.context.statistics.get(value)?.shape, self.context.axes.get(&value)?);
+        (self.context.sensitivities.range(value)?.channels() == axis.size(shape))
+            .then(|| (&shape[..], axis.position(shape.len())))
+    }
+
+    /// Whether a value has just the channels that a layer sees in it.
+    fn has_channels(&self, value: ValueId, linear: &Linear, count: usize) -> bool {
+        self.layout(value).is_some_and(|(shape, axis)| {
+            axis == linear.channels.position(shape.len()) && shape.get(axis) == Some(&count)
+        })
+    }
+
+    /// A layer whose weights can take factors. Shared weights would have to be stored once for each reader, and
+    /// those that the file held as integers would be rounded a second time.
+    fn scalable(&self, node: &Node) -> Option<Linear> {
+        let Context { network, plan, .. } = self.context;
+        let linear = network.linear(node).filter(|linear| !linear.is_transposed())?;
+        let weight = node.input(linear.weight_slot)?;
+        let was_quantized = node.domain == crate::ir::TFLITE_DOMAIN && tflite::quantization(&network[weight]).is_some();
+        (!plan.pins.contains_key(&weight) && !was_quantized && self.wiring.readers(weight).len() == 1).then_some(linear)
+    }
+
     fn visit(&mut self, node: &'a Node) {
-        let is_plain = |linear: &Linear| {
-            let is_pinned = node.input(linear.weight_slot).is_some_and(|weight| {
-                // Weights that the file held as integers would be rounded a second time.
-                self.plan.pins.contains_key(&weight)
-                    || self.network.format == Format::Tflite && tflite::quantization(&self.network[weight]).is_some()
-            });
-            !linear.is_transposed() && !is_pinned
+        let (plan, linear) = (self.context.plan, self.scalable(node));
+        let reads_channels = |finder: &Self, slot: usize, value| {
+            let fits = |linear: &Linear| finder.has_channels(value, linear, linear.group_inputs() * linear.groups());
+            linear.as_ref().is_some_and(|linear| slot == linear.input_slot && fits(linear))
         };
-        let linear = self.network.linear(node).filter(is_plain);
-        self.copy_inputs(node, linear.as_ref());
-        let carried = if linear.is_some() { Vec::new() } else { self.carried_slots(node) };
+        for (slot, value) in node.data_inputs() {
+            let is_layer_input = reads_channels(self, slot, value) && plan.layers.contains_key(&node.id);
+            if is_layer_input || linear.is_none() && plan.reads.contains_key(&(node.id, slot)) {
+                self.copy(value);
+            }
+        }
+        let carried = if linear.is_some() { Vec::new() } else { self.carried_slots(node).unwrap_or_default() };
         for (slot, value) in node.inputs.iter().enumerate().filter_map(|(slot, input)| Some((slot, (*input)?))) {
             let Some(&index) = self.group_of.get(&value) else { continue };
-            let sink =
-                linear.as_ref().filter(|linear| slot == linear.input_slot && linear.channels == self.axes[&value]);
-            let is_inside = sink.is_some() || carried.contains(&slot);
+            let is_sink = reads_channels(self, slot, value);
+            let is_inside = is_sink || carried.contains(&slot);
             let group = &mut self.groups[index];
-            group.sinks.extend(sink.map(|linear| (node, linear.clone())));
-            if let Some((_, readers)) = group.copied.iter_mut().find(|(copied, _)| *copied == value) {
+            group.sinks.extend(is_sink.then_some((node, value)));
+            if let Some(readers) = group.copied.get_mut(&value) {
                 readers.extend(is_inside.then_some((node, slot)));
             } else if !is_inside && node.kind() != Kind::Shape {
                 // An integer reader would round the true values once more, and so undo the gain. A gate
                 // can bear that, since it reads only a narrow interval.
-                let rounds_again = self.plan.reads.contains_key(&(node.id, slot))
-                    || !self.has_floats && self.plan.stored.contains_key(&value);
+                let rounds_again =
+                    plan.reads.contains_key(&(node.id, slot)) || !self.has_floats && plan.stored.contains_key(&value);
                 group.is_blocked |= rounds_again && gate_span(node).is_none();
                 group.outsiders.push((node, slot));
             }
         }
-        let Some(output) = node.output(0).filter(|&output| self.network[output].is_f32()) else { return };
+        let Some(output) = node.output(0).filter(|&output| self.layout(output).is_some()) else { return };
         if let Some(linear) = linear {
-            self.start(output, linear.channels).sources.push((node, linear));
+            if self.has_channels(output, &linear, linear.rows()) {
+                self.start(output).sources.push((node, output));
+            }
         } else if !carried.is_empty() {
             self.carry(node, &carried, output);
-        } else if let Some(slots) = self.factor_slots(node).filter(|_| !self.is_better_copied(output)) {
-            self.start(output, ChannelAxis::Last).constants.extend(slots.into_iter().map(|slot| (node, slot)));
-        } else if matches!(node.kind(), Kind::Function(_) | Kind::Mul | Kind::Add | Kind::Clamp) {
-            let axis = node.input_values().find_map(|input| self.axes.get(&input).copied());
-            self.axes.extend(axis.map(|axis| (output, axis)));
+        } else if let Some(slots) = self.factor_slots(node, output).filter(|_| !self.is_better_copied(output)) {
+            self.start(output).constants.extend(slots.into_iter().map(|slot| ((node, slot), output)));
         }
     }
 
-    fn start(&mut self, value: ValueId, axis: ChannelAxis) -> &mut Group<'a> {
-        self.group_of.insert(value, self.groups.len());
-        self.axes.insert(value, axis);
-        self.groups.push_mut(Group { members: vec![(value, axis)], ..Group::default() })
+    fn start(&mut self, value: ValueId) -> &mut Group<'a> {
+        let channels = self.layout(value).and_then(|(shape, axis)| shape.get(axis).copied()).unwrap_or(1);
+        let variables = (0..channels).map(|_| self.variables.new_set()).collect();
+        self.groups.push(Group::default());
+        self.join(self.groups.len() - 1, value, variables)
     }
 
-    /// Starts a group at each float input that a node quantizes and that belongs to none.
-    fn copy_inputs(&mut self, node: &'a Node, linear: Option<&Linear>) {
-        for (slot, value) in node.data_inputs() {
-            let layer = linear.filter(|linear| linear.input_slot == slot && self.plan.layers.contains_key(&node.id));
-            let is_quantized = layer.is_some() || self.plan.reads.contains_key(&(node.id, slot));
-            let is_float = !self.plan.stored.contains_key(&value) && self.network[value].constant.is_none();
-            let is_gate = self.wiring.writer(value).and_then(gate_span).is_some();
-            let axis = layer.map(|linear| linear.channels).or_else(|| self.axes.get(&value).copied());
-            if let Some(axis) = axis.filter(|_| self.has_floats && is_quantized && is_float && !is_gate)
-                && !self.group_of.contains_key(&value)
-            {
-                self.start(value, axis).copied.push((value, Vec::new()));
-            }
+    fn join(&mut self, group: usize, value: ValueId, variables: Vec<usize>) -> &mut Group<'a> {
+        self.group_of.insert(value, group);
+        self.variables_of.insert(value, variables);
+        self.groups[group].members.push(Member { value, axis: self.context.axes[&value], variables: Vec::new() });
+        &mut self.groups[group]
+    }
+
+    /// Starts a group at a float value that a node quantizes and that belongs to none.
+    fn copy(&mut self, value: ValueId) {
+        let is_float = !self.context.plan.stored.contains_key(&value);
+        let is_gate = self.wiring.writer(value).and_then(gate_span).is_some();
+        if self.has_floats
+            && is_float
+            && !is_gate
+            && self.layout(value).is_some()
+            && !self.group_of.contains_key(&value)
+        {
+            self.start(value).copied.insert(value, Vec::new());
         }
     }
 
     /// The inputs whose factors pass through the node to its output.
-    fn carried_slots(&self, node: &Node) -> Vec<usize> {
-        let operands: Vec<_> = node.data_inputs().collect();
+    fn carried_slots(&self, node: &Node) -> Option<Vec<usize>> {
+        let Context { network, plan, .. } = self.context;
+        let operands = node.data_inputs().collect_vec();
         let is_member = |value| self.group_of.contains_key(&value);
-        let Some(&(slot, value)) = operands.iter().find(|&&(_, value)| is_member(value)) else { return Vec::new() };
-        let is_integer = self.plan.compute(node).scheme().is_some();
-        let is_copied = self.groups[self.group_of[&value]].copied.iter().any(|&(copied, _)| copied == value);
+        let &(slot, value) = operands.iter().find(|&&(_, value)| is_member(value))?;
+        let ((shape, axis), (result, result_axis)) = (self.layout(value)?, self.layout(node.output(0)?)?);
+        let is_alike = |(_, other): &(usize, ValueId)| {
+            is_member(*other)
+                && self.layout(*other).is_some_and(|(shape, axis)| (shape.len(), axis) == (result.len(), result_axis))
+        };
+        let channels = |(_, value): &(usize, ValueId)| self.variables_of[value].len();
+        let keeps_channels = shape.get(axis) == result.get(result_axis);
+        let keeps_axes = keeps_channels && (shape.len(), axis) == (result.len(), result_axis);
+        let is_integer = plan.compute(node).scheme().is_some();
+        let is_copied = |value: &ValueId| {
+            self.group_of.get(value).is_some_and(|&group| self.groups[group].copied.contains_key(value))
+        };
+        let all = || Some(operands.iter().map(|&(slot, _)| slot).collect());
         let passes = match node.kind() {
-            _ if is_copied && !is_integer || self.plan.compute(node) == Compute::Half => false,
-            Kind::Clamp => self.network.clamp_bounds(node).is_some_and(|bounds| bounds.min == 0.0 && bounds.max > 0.0),
-            Kind::Function(Function::Homogeneous) => slot == 0,
-            Kind::Resample | Kind::Average => self.axes[&value] == self.spatial_convention(),
-            Kind::Reshape => self.wiring.writer(value).is_some_and(|writer| writer.kind() == Kind::Average),
-            Kind::Mul => is_integer,
+            _ if !is_integer && operands.iter().any(|(_, value)| is_copied(value))
+                || plan.compute(node) == Compute::Half =>
+            {
+                false
+            }
+            Kind::Clamp => {
+                keeps_axes && network.clamp_bounds(node).is_some_and(|bounds| bounds.min == 0.0 && bounds.max > 0.0)
+            }
+            Kind::Function(Function::Homogeneous) => keeps_axes && slot == 0,
+            Kind::Resample | Kind::Average => self.is_within_channels(node, shape, axis) && keeps_channels,
+            // Only the axes of one element can come or go around the channels.
+            Kind::Reshape => {
+                keeps_channels
+                    && shape.iter().product::<usize>() / shape[0] == shape[axis]
+                    && result[result_axis + 1..].iter().all(|&size| size == 1)
+            }
+            Kind::Mul => is_integer && keeps_axes,
+            Kind::Join if matches!(node.op.as_str(), "Concat" | "CONCATENATION") => {
+                let is_along_channels = node.int("axis")?.rem_euclid(result.len() as i64) == result_axis as i64;
+                return all().filter(|_| is_along_channels && operands.iter().all(is_alike));
+            }
+            Kind::Add | Kind::Sub if operands.iter().all(is_alike) => {
+                return all().filter(|_| is_integer && keeps_channels && operands.iter().map(channels).all_equal());
+            }
             Kind::Add | Kind::Sub => {
-                let is_bias = |&(_, other): &(usize, ValueId)| self.is_per_channel(other, self.axes[&value]);
-                let is_alike =
-                    |&(_, other): &(usize, ValueId)| is_member(other) && self.axes[&other] == self.axes[&value];
-                if is_integer && operands.iter().all(is_alike) {
-                    return operands.iter().map(|&(slot, _)| slot).collect();
-                }
-                operands.len() == 2 && operands.iter().any(is_bias)
+                keeps_axes
+                    && operands.len() == 2
+                    && operands.iter().any(|&(_, other)| self.is_per_channel(other, value))
             }
             _ => false,
         };
-        if passes { vec![slot] } else { Vec::new() }
+        passes.then(|| vec![slot])
     }
 
-    /// Where the format's pooling operators expect channels.
-    fn spatial_convention(&self) -> ChannelAxis {
-        if self.network.format == Format::Onnx { ChannelAxis::Second } else { ChannelAxis::Last }
+    /// Whether a pooling, resizing or averaging node leaves the channels apart. Pools expect them where their format
+    /// has them; a mean says over which axes it goes.
+    fn is_within_channels(&self, node: &Node, shape: &[usize], axis: usize) -> bool {
+        let written = self.context.network.constant_input(node, 1).filter(|_| node.op.to_lowercase().contains("mean"));
+        match node
+            .ints("axes")
+            .map(<[i64]>::to_vec)
+            .or(written.map(|axes| axes.to_i64()))
+            .filter(|_| node.kind() == Kind::Average)
+        {
+            Some(axes) => axes.iter().all(|reduced| reduced.rem_euclid(shape.len() as i64) != axis as i64),
+            None => shape.len() > 2 && axis == if node.domain.is_empty() { 1 } else { shape.len() - 1 },
+        }
     }
 
-    fn is_per_channel(&self, value: ValueId, axis: ChannelAxis) -> bool {
-        let Some(constant) = self.network[value].constant.as_ref().filter(|_| self.network[value].is_f32()) else {
+    /// Whether a constant, when it is broadcast against `value`, has one element for each of its channels.
+    fn is_per_channel(&self, constant: ValueId, value: ValueId) -> bool {
+        let constant = Some(&self.context.network[constant]).filter(|constant| constant.is_f32());
+        let Some((constant, (shape, axis))) =
+            constant.and_then(|constant| constant.constant.as_ref()).zip(self.layout(value))
+        else {
             return false;
         };
-        let is_last = constant.shape().last() == Some(&constant.count());
-        constant.count() > 1 && constant.shape().contains(&constant.count()) && is_last == (axis == ChannelAxis::Last)
+        let own_axis = (axis + constant.shape().len()).checked_sub(shape.len());
+        shape.get(axis) == Some(&constant.count())
+            && own_axis.and_then(|axis| constant.shape().get(axis)) == Some(&constant.count())
     }
 
     /// The constants of a float node that end in a factor per channel: a layer norm, or its last Mul.
-    fn factor_slots(&self, node: &Node) -> Option<Vec<usize>> {
+    fn factor_slots(&self, node: &Node, output: ValueId) -> Option<Vec<usize>> {
         let slots = || (0..node.inputs.len()).filter(|&slot| node.input(slot).is_some());
-        let is_vector =
-            |slot: &usize| node.input(*slot).is_some_and(|value| self.is_per_channel(value, ChannelAxis::Last));
+        let is_vector = |slot: &usize| node.input(*slot).is_some_and(|value| self.is_per_channel(value, output));
         match node.kind() {
-            _ if self.plan.compute(node) != Compute::Float => None,
+            _ if self.context.plan.compute(node) != Compute::Float => None,
             Kind::Mul => slots().find(is_vector).map(|slot| vec![slot]),
             _ if node.is("LayerNormalization") && slots().skip(1).all(|slot| is_vector(&slot)) => {
                 Some(slots().skip(1).collect())
@@ -198,29 +294,26 @@ impl<'a> Finder<'a> {
     fn is_better_copied(&self, output: ValueId) -> bool {
         let shift = self.wiring.sole_reader(output).filter(|(add, _)| add.kind() == Kind::Add);
         let readers = self.wiring.readers(shift.and_then(|(add, _)| add.output(0)).unwrap_or(output));
-        let is_layer = |(reader, _): &(&Node, usize)| self.plan.layers.contains_key(&reader.id);
+        let is_layer = |(reader, _): &(&Node, usize)| self.context.plan.layers.contains_key(&reader.id);
         self.has_floats && readers.iter().any(is_layer) && readers.iter().any(|(reader, _)| reader.kind() == Kind::Add)
     }
 
     fn carry(&mut self, node: &'a Node, slots: &[usize], output: ValueId) {
-        let inputs: Vec<_> = slots.iter().filter_map(|&slot| node.input(slot)).collect();
-        for &other in &inputs[1..] {
-            self.merge(self.group_of[&inputs[0]], self.group_of[&other]);
+        let inputs = slots.iter().filter_map(|&slot| node.input(slot)).collect_vec();
+        let mut variables = self.variables_of[&inputs[0]].clone();
+        for other in &inputs[1..] {
+            self.merge(self.group_of[&inputs[0]], self.group_of[other]);
+            if node.kind() == Kind::Join {
+                variables.extend(&self.variables_of[other]);
+            } else {
+                variables.iter().zip(&self.variables_of[other]).for_each(|(&a, &b)| _ = self.variables.union(a, b));
+            }
         }
-        let index = self.group_of[&inputs[0]];
-        let flattens = node.kind() == Kind::Reshape && self.network[output].rank().is_none_or(|rank| rank == 2);
-        let axis = if flattens { ChannelAxis::Last } else { self.axes[&inputs[0]] };
-        self.group_of.insert(output, index);
-        self.axes.insert(output, axis);
-        let group = &mut self.groups[index];
-        group.members.push((output, axis));
+        let group = self.join(self.group_of[&inputs[0]], output, variables);
         if matches!(node.kind(), Kind::Add | Kind::Sub) {
-            group
-                .constants
-                .extend(node.data_inputs().filter(|(slot, _)| !slots.contains(slot)).map(|(slot, _)| (node, slot)));
+            let biases = node.data_inputs().filter(|(slot, _)| !slots.contains(slot));
+            group.constants.extend(biases.map(|(slot, _)| ((node, slot), output)));
         }
-        let ceiling = self.network.clamp_bounds(node).map(|bounds| bounds.max).filter(|&max| max < f32::MAX);
-        group.ceilings.extend(ceiling.map(|ceiling| (output, ceiling)));
     }
 
     fn merge(&mut self, a: usize, b: usize) {
@@ -229,7 +322,7 @@ impl<'a> Finder<'a> {
             return;
         }
         let merged = std::mem::take(&mut self.groups[merged]);
-        self.group_of.extend(merged.members.iter().map(|&(member, _)| (member, kept)));
+        self.group_of.extend(merged.members.iter().map(|member| (member.value, kept)));
         let kept = &mut self.groups[kept];
         kept.members.extend(merged.members);
         kept.sources.extend(merged.sources);
@@ -237,7 +330,6 @@ impl<'a> Finder<'a> {
         kept.constants.extend(merged.constants);
         kept.copied.extend(merged.copied);
         kept.outsiders.extend(merged.outsiders);
-        kept.ceilings.extend(merged.ceilings);
         kept.is_blocked |= merged.is_blocked;
     }
 }

@@ -6,7 +6,8 @@ use crate::settings::{Granularity, Method, Strategy};
 use crate::stages::Optimized;
 
 /// The settings that had an effect, as dotted keys.
-pub fn listed(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> {
+pub fn listed(optimized: &Optimized) -> Vec<(String, String)> {
+    let has_ranges = !optimized.plan.encodings.is_empty();
     let mut resolved = optimized.settings.clone();
     let (methods, method) = (resolved.quantize.methods(), resolved.method());
     let strategy = resolved.refine.strategy.unwrap_or(Strategy::Dynamic);
@@ -15,6 +16,7 @@ pub fn listed(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> 
     let quantize = &mut resolved.quantize;
     quantize.target = Some(optimized.target.name.clone().into());
     quantize.scheme.get_or_insert(optimized.target.schemes[0]);
+    quantize.integer = has_ranges.then(|| optimized.integer());
     quantize.preserve_type = Some(optimized.plan.preserve_type);
     quantize.channel_scaling = Some(methods.channel_scaling);
     quantize.bias_correction = Some(methods.bias_correction);
@@ -22,25 +24,7 @@ pub fn listed(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> 
     quantize.compensated_rounding = Some(methods.compensated_rounding);
     quantize.weight_scale_search = Some(methods.weight_scale_search);
 
-    fn flatten(key: String, value: toml::Value, lines: &mut Vec<(String, String)>) {
-        let under =
-            |inner: &dyn std::fmt::Display| if key.is_empty() { inner.to_string() } else { format!("{key}.{inner}") };
-        match value {
-            toml::Value::Table(table) => {
-                table.into_iter().for_each(|(inner, value)| flatten(under(&inner), value, lines))
-            }
-            toml::Value::Array(tables) if tables.iter().all(toml::Value::is_table) => {
-                tables.into_iter().enumerate().for_each(|(index, table)| flatten(under(&(index + 1)), table, lines));
-            }
-            toml::Value::Array(ends) => {
-                let mut ends = ends.iter().filter_map(toml::Value::as_float).map(|end| format!("{:?}", end as f32));
-                lines.push((key, format!("[{}]", ends.join(", "))));
-            }
-            value => lines.push((key, value.to_string())),
-        }
-    }
-    let mut lines = Vec::new();
-    flatten(String::new(), toml::Value::try_from(&resolved).expect("settings are plain data"), &mut lines);
+    let mut lines = dotted_keys(&resolved);
     let has_blocks = optimized.plan.layers.values().any(|layer| layer.form.granularity == Granularity::Block);
     lines.retain(|(key, value)| match key.as_str() {
         "refine.percentile" => resolved.refine.method == Some(Method::Percentile),
@@ -48,4 +32,27 @@ pub fn listed(optimized: &Optimized, has_ranges: bool) -> Vec<(String, String)> 
         _ => !(key.starts_with("optimize.") && value == "true"),
     });
     lines
+}
+
+/// Tables as dotted keys and TOML values. The tables of a list count from 1.
+pub fn dotted_keys(tables: &impl serde::Serialize) -> Vec<(String, String)> {
+    let mut lines = Vec::new();
+    flatten(String::new(), toml::Value::try_from(tables).expect("settings are plain data"), &mut lines);
+    lines
+}
+
+fn flatten(key: String, value: toml::Value, lines: &mut Vec<(String, String)>) {
+    let under =
+        |inner: &dyn std::fmt::Display| if key.is_empty() { inner.to_string() } else { format!("{key}.{inner}") };
+    match value {
+        toml::Value::Table(table) => table.into_iter().for_each(|(inner, value)| flatten(under(&inner), value, lines)),
+        toml::Value::Array(tables) if tables.iter().all(toml::Value::is_table) => {
+            tables.into_iter().enumerate().for_each(|(index, table)| flatten(under(&(index + 1)), table, lines));
+        }
+        toml::Value::Array(ends) if ends.iter().all(toml::Value::is_float) => {
+            let mut ends = ends.iter().filter_map(toml::Value::as_float).map(|end| format!("{:?}", end as f32));
+            lines.push((key, format!("[{}]", ends.join(", "))));
+        }
+        value => lines.push((key, value.to_string())),
+    }
 }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::Tokens;
-use crate::exec::Observer;
+use super::Judge;
+use crate::calibrate::{SampleRun, Tokens, observe};
+use crate::error::Result;
+use crate::exec::{Observer, Program};
 use crate::ir::ValueId;
+use crate::sample::Sample;
 use crate::scheme::{Params, Range};
 use crate::stats::Histogram;
 use crate::tensor::View;
@@ -34,17 +37,36 @@ pub struct TensorError {
 }
 
 /// Drawn elements, each with a tag of its position and layout so that only like is compared with like.
-pub(super) struct Draw {
+struct Draw {
     drawn: BTreeMap<ValueId, Vec<(u32, f32)>>,
     tokens: Tokens,
 }
 
+/// One error for each watch. `float` is the network that `simulation` simulates, so that their tensors match.
+pub fn tensor_errors(
+    judge: &Judge,
+    float: &Program,
+    simulation: &Program,
+    watches: &[Watch],
+    run: &SampleRun<'_>,
+) -> Result<Vec<TensorError>> {
+    let of_sample = |_, sample: &Sample| {
+        let [mut floats, mut simulated] = [(); 2].map(|()| [Draw::new(watches, judge.padding.tokens(sample))]);
+        let outputs = observe(float, std::slice::from_ref(sample), &mut floats)?.swap_remove(0);
+        observe(simulation, &[judge.with_choices(sample, &outputs)], &mut simulated)?;
+        Ok(floats[0].errors(&simulated[0], watches))
+    };
+    let mut total = vec![TensorError::default(); watches.len()];
+    run.each(of_sample, |errors| total.iter_mut().zip(errors).for_each(|(total, error)| *total += error))?;
+    Ok(total)
+}
+
 impl Draw {
-    pub fn new(watches: &[Watch], tokens: Tokens) -> Self {
+    fn new(watches: &[Watch], tokens: Tokens) -> Self {
         Self { drawn: watches.iter().map(|watch| (watch.value, Vec::new())).collect(), tokens }
     }
 
-    pub fn errors(&self, quantized: &Self, watches: &[Watch]) -> Vec<TensorError> {
+    fn errors(&self, quantized: &Self, watches: &[Watch]) -> Vec<TensorError> {
         let of_watch = |watch: &Watch| {
             let told = |x: f32| f64::from(x.max(watch.relevant.min).min(watch.relevant.max));
             let round = |x: f32| told(watch.params.map_or(x, |params| params.dequantize(params.quantize(x))));

@@ -1,0 +1,105 @@
+//! Divides the samples into those that tune a network and those that judge it.
+
+use super::SampleSource;
+use crate::error::Result;
+use crate::sample::{Samples, Subset};
+
+/// With fewer samples, too few would judge, so all of them take turns.
+const LEAST_FOR_HOLDING_OUT: usize = 32;
+const FOLDS: usize = 4;
+/// More would narrow the uncertainty by less than they cost.
+const MOST_HELD_OUT: usize = 128;
+
+/// Which samples do what.
+pub struct Split<'a> {
+    /// What the network that is written is tuned on.
+    pub tuning: Option<Subset<'a>>,
+    /// What judges that network. `None` with folds, and with one sample.
+    pub judging: Option<Subset<'a>>,
+    /// For cross-validation, the samples that tune each fold and those that judge it.
+    pub folds: Vec<(Subset<'a>, Subset<'a>)>,
+    pub source: SampleSource,
+}
+
+impl<'a> Split<'a> {
+    /// Holds out one sample in `one_in`. If `tunes` is false nothing is learned from samples, so all of them can judge.
+    pub fn new(
+        calibration: Option<&'a dyn Samples>,
+        evaluation: Option<&'a dyn Samples>,
+        tunes: bool,
+        one_in: usize,
+    ) -> Result<Self> {
+        let (tuning, judging) = (calibration.map(Subset::whole), evaluation.map(Subset::whole));
+        let split = Self { tuning, judging, folds: Vec::new(), source: SampleSource::Evaluation };
+        let Some(all) = calibration.filter(|_| evaluation.is_none()) else { return Ok(split) };
+        let (count, split) = (all.count(), Self { source: SampleSource::Calibration, ..split });
+        let held = (count / one_in).clamp(LEAST_FOR_HOLDING_OUT / FOLDS, MOST_HELD_OUT);
+        if !tunes {
+            let judging =
+                (count > 1).then(|| Subset::new(all, count.saturating_sub(held.max(LEAST_FOR_HOLDING_OUT))..count));
+            return Ok(Self { judging, ..split });
+        }
+        // Copies of a sample are neighbours, and one must not judge what another has tuned.
+        let after_copies = |mut border: usize| -> Result<usize> {
+            while (1..count).contains(&border) && all.get(border - 1)?.inputs == all.get(border)?.inputs {
+                border += 1;
+            }
+            Ok(border)
+        };
+        if count >= LEAST_FOR_HOLDING_OUT {
+            let border = after_copies(count - held)?;
+            if count - border > held / 2 {
+                let (tuning, judging) = (Subset::new(all, 0..border), Subset::new(all, border..count));
+                return Ok(Self { tuning: Some(tuning), judging: Some(judging), ..split });
+            }
+        }
+        let mut borders = (0..=FOLDS).map(|fold| after_copies(fold * count / FOLDS)).collect::<Result<Vec<_>>>()?;
+        borders.dedup();
+        let fold =
+            |ends: &[usize]| (Subset::new(all, (0..ends[0]).chain(ends[1]..count)), Subset::new(all, ends[0]..ends[1]));
+        let folds = if borders.len() > 2 { borders.windows(2).map(fold).collect() } else { Vec::new() };
+        Ok(Self { folds, source: SampleSource::CrossValidation, ..split })
+    }
+
+    /// Whether some samples judge a network that was not tuned on them.
+    pub fn is_measured(&self) -> bool {
+        self.judging.is_some() || !self.folds.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ir::GraphId;
+    use crate::sample::Sample;
+    use crate::tensor::Tensor;
+
+    fn samples(values: impl IntoIterator<Item = usize>) -> Vec<Sample> {
+        let inputs = |value| vec![Tensor::scalar(value as f32)];
+        let sample = |value| Sample { name: format!("{value}"), graph: GraphId(0), inputs: inputs(value), label: None };
+        values.into_iter().map(sample).collect()
+    }
+
+    fn names(subset: &Subset<'_>) -> Vec<String> {
+        (0..subset.count()).map(|index| subset.get(index).unwrap().name).collect()
+    }
+
+    #[test]
+    fn no_sample_or_copy_of_it_both_tunes_and_judges() {
+        for (count, copies) in [(2, 1), (3, 1), (31, 1), (32, 1), (128, 1), (128, 7), (40, 20), (1000, 3)] {
+            let all = samples((0..count).map(|index| index / copies));
+            let split = Split::new(Some(&all), None, true, 4).unwrap();
+            assert!(split.is_measured(), "{count}");
+            for (tuning, judging) in split.folds.iter().cloned().chain(split.tuning.zip(split.judging)) {
+                let (tuning, judging) = (names(&tuning), names(&judging));
+                assert_eq!(tuning.len() + judging.len(), count);
+                assert!(!judging.is_empty() && judging.iter().all(|name| !tuning.contains(name)), "{count}");
+            }
+        }
+    }
+
+    #[test]
+    fn one_sample_measures_nothing() {
+        assert!(!Split::new(Some(&samples([1])), None, true, 4).unwrap().is_measured());
+    }
+}

@@ -1,0 +1,250 @@
+//! The cheapest precision for every node, given a price for error. The higher the price, the more is raised.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use super::min_cut::Cut;
+use crate::cost::{Kernel, Table, When, Workload};
+use crate::ir::{Network, Node, NodeId, ValueId, Wiring};
+use crate::plan::{Adjustment, Compute, Plan};
+use crate::scheme::Scheme;
+use crate::sensitivity::ErrorSources;
+use crate::settings::Activations;
+use crate::target::Target;
+
+/// A quarter of the float network's size costs as much as all of its time.
+const SIZE_PRICE: f64 = 4.0;
+/// Integer kernels count as this much slower than estimated, so that an error of the estimate does not make a
+/// network slower than float.
+const CAUTION: f64 = 1.1;
+/// Four more bits leave this share of a weight's rounding noise.
+const EIGHT_BIT_SHARE: f64 = 1.0 / 256.0;
+/// The prices of error among which a search looks, as powers of two, and how finely.
+const PRICES: [f64; 2] = [-30.0, 40.0];
+const BISECTIONS: usize = 11;
+
+/// A plan whose precision may be raised, and what is known of it.
+pub struct Situation<'a> {
+    pub network: &'a Network,
+    pub plan: &'a Plan,
+    pub target: &'a Target,
+    pub workload: &'a Workload,
+    /// Each counts by the share of the float time that it gives.
+    pub tables: &'a [Table],
+    pub errors: &'a ErrorSources,
+}
+
+/// What to change in the plan.
+#[derive(Debug, Clone, Default)]
+pub struct Choice {
+    /// Without their reasons.
+    pub adjustments: BTreeMap<NodeId, Adjustment>,
+    /// As predicted, in units of the noise that is allowed.
+    pub error: f64,
+    /// Time as a share of the float network's, plus the price of size.
+    pub cost: f64,
+}
+
+/// One way to run one node.
+#[derive(Clone)]
+struct Variant {
+    adjustment: Adjustment,
+    cost: f64,
+    error: f64,
+}
+
+/// The variants that keep a node's activations as they are quantized now, and those that give them more precision.
+struct Variants {
+    kept: Vec<Variant>,
+    raised: Vec<Variant>,
+}
+
+/// A cost and an error that are due when some of the first nodes keep their activations, and some of the others do not.
+struct Shared {
+    kept: Vec<NodeId>,
+    raised: Vec<Option<NodeId>>,
+    cost: f64,
+    error: f64,
+}
+
+pub struct Choices<'a> {
+    plan: &'a Plan,
+    nodes: BTreeMap<NodeId, Variants>,
+    shared: Vec<Shared>,
+    /// Layers, and the clamps that their kernels apply.
+    ties: Vec<(NodeId, NodeId)>,
+}
+
+/// The nodes that must all be raised for a tensor not to be rounded.
+pub fn rounders(wiring: &Wiring<'_>, plan: &Plan, target: &Target, value: ValueId) -> Vec<NodeId> {
+    let readers = wiring.readers(value).iter().filter(|(reader, slot)| plan.reads.contains_key(&(reader.id, *slot)));
+    let writer =
+        wiring.writer(value).filter(|writer| plan.stored.contains_key(&value) && !target.writes_floats(writer));
+    writer.into_iter().chain(readers.map(|(reader, _)| *reader)).map(|node| node.id).unique().collect()
+}
+
+impl<'a> Choices<'a> {
+    pub fn new(situation: &Situation<'a>) -> Self {
+        let Situation { network, plan, target, workload, tables, errors } = *situation;
+        let float_times = tables
+            .iter()
+            .map(|table| workload.time(table, &|_| Kernel::Float).max(1.0) * tables.len() as f64)
+            .collect_vec();
+        let (mut times, mut shared) = (BTreeMap::<_, f64>::new(), Vec::new());
+        for charge in &workload.charges {
+            let time: f64 = tables.iter().zip(&float_times).map(|(table, whole)| table.time(charge) / whole).sum();
+            match &charge.when {
+                When::Runs(node, Kernel::Float) => *times.entry((*node, Kernel::Float)).or_default() += time,
+                When::Runs(node, kernel) => *times.entry((*node, *kernel)).or_default() += CAUTION * time,
+                When::Mixed(kept, raised) => {
+                    shared.push(Shared { kept: kept.clone(), raised: raised.clone(), cost: CAUTION * time, error: 0.0 })
+                }
+            }
+        }
+        let wiring = Wiring::new(network);
+        for (&value, &error) in &errors.tensors {
+            shared.push(Shared { kept: rounders(&wiring, plan, target, value), raised: vec![None], cost: 0.0, error });
+        }
+        let bytes: usize = network
+            .nodes()
+            .flat_map(Node::input_values)
+            .unique()
+            .filter_map(|value| network[value].constant.as_ref())
+            .map(|constant| constant.bytes().len())
+            .sum();
+        let time = |node, kernel| times.get(&(node, kernel)).copied().unwrap_or(0.0);
+        let quantized = network.nodes().filter(|node| plan.compute(node) != Compute::Float);
+        let nodes = quantized
+            .map(|node| (node.id, situation.variants(node, &time, SIZE_PRICE / bytes.max(1) as f64)))
+            .collect();
+        let ties = plan
+            .absorbed
+            .iter()
+            .filter_map(|(&unclamped, &clamped)| Some((wiring.writer(unclamped)?.id, wiring.writer(clamped)?.id)));
+        Self { plan, nodes, shared, ties: ties.collect() }
+    }
+
+    /// The plan as it is.
+    pub fn unchanged(&self) -> Choice {
+        self.choice(&BTreeSet::new(), |variants| &variants[0])
+    }
+
+    /// The choice of least cost plus `price` times error.
+    pub fn at_price(&self, price: f64) -> Choice {
+        let total = |variant: &Variant| variant.cost + price * variant.error;
+        let least = |variants: &[Variant]| variants.iter().map(total).fold(f64::INFINITY, f64::min);
+        let (free, fixed): (Vec<_>, Vec<_>) = self.nodes.iter().partition(|(_, variants)| !variants.raised.is_empty());
+        let fixed = fixed.into_iter().map(|(node, _)| *node).filter(|&node| self.has_codes(node)).collect();
+        let mut cut = Cut::new(free.iter().map(|(node, _)| **node), fixed);
+        free.into_iter().for_each(|(&node, variants)| cut.own(node, least(&variants.kept), least(&variants.raised)));
+        for shared in &self.shared {
+            let raised = shared.raised.iter().map(|node| node.filter(|&node| self.has_codes(node))).collect_vec();
+            let kept = shared.kept.iter().copied().filter(|&node| self.has_codes(node)).collect_vec();
+            cut.mixed(&kept, &raised, shared.cost + price * shared.error);
+        }
+        self.ties.iter().for_each(|&(layer, clamp)| cut.tie(layer, clamp));
+        self.choice(&cut.solve(), |variants| {
+            variants.iter().min_by(|a, b| total(a).total_cmp(&total(b))).unwrap_or(&variants[0])
+        })
+    }
+
+    fn has_codes(&self, node: NodeId) -> bool {
+        Kernel::of(self.plan, node) == Kernel::Integer
+    }
+
+    fn choice(&self, raised: &BTreeSet<NodeId>, pick: impl Fn(&[Variant]) -> &Variant) -> Choice {
+        let mut choice = Choice::default();
+        for (node, variants) in &self.nodes {
+            let variant = pick(if raised.contains(node) { &variants.raised } else { &variants.kept });
+            (choice.cost, choice.error) = (choice.cost + variant.cost, choice.error + variant.error);
+            choice
+                .adjustments
+                .extend((variant.adjustment != Adjustment::default()).then(|| (*node, variant.adjustment.clone())));
+        }
+        let is_kept = |node: NodeId| self.has_codes(node) && !raised.contains(&node);
+        for shared in &self.shared {
+            // A tensor that no node rounds is rounded by an override, or as an end of the network.
+            let is_due = shared.kept.iter().any(|&node| is_kept(node)) || shared.kept.is_empty() && shared.cost == 0.0;
+            if is_due && shared.raised.iter().any(|node| !node.is_some_and(is_kept)) {
+                (choice.cost, choice.error) = (choice.cost + shared.cost, choice.error + shared.error);
+            }
+        }
+        choice
+    }
+
+    /// The cheapest choice whose predicted error is within `budget`, or else the most precise that quantizes anything.
+    pub fn within(&self, budget: f64) -> Choice {
+        let [mut low, mut high] = PRICES;
+        let (mut over, mut within) = (self.unchanged(), None);
+        for _ in 0..BISECTIONS {
+            let middle = low.midpoint(high);
+            match self.at_price(middle.exp2()) {
+                choice if choice.error > budget => (low, over) = (middle, choice),
+                choice => (high, within) = (middle, Some(choice)),
+            }
+        }
+        within.filter(|choice| choice.error > 0.0).unwrap_or(over)
+    }
+}
+
+impl Situation<'_> {
+    /// The first variant that is kept is the node as it is.
+    fn variants(&self, node: &Node, time: &impl Fn(NodeId, Kernel) -> f64, byte_price: f64) -> Variants {
+        let Self { plan, target, errors, .. } = self;
+        let (compute, layer, is_free) =
+            (plan.compute(node), plan.layers.get(&node.id), !plan.overridden.contains(&node.id));
+        let [weights, operands, runtime] = [&errors.weights, &errors.operands, &errors.runtime]
+            .map(|errors| errors.get(&node.id).copied().unwrap_or(0.0));
+        let size = |bits: u8| {
+            layer.map_or(0.0, |layer| {
+                (layer.linear.rows() * layer.linear.columns()) as f64 * f64::from(bits) / 8.0 * byte_price
+            })
+        };
+        let bits = layer.map_or(8, |layer| layer.form.bits);
+        let may_widen = !plan.overridden_bits.contains(&node.id);
+        // Each way to run the node, with its weights as they are and, if they have 4 bits, with 8.
+        let with_weights = |adjustment: Adjustment, kernel, error: f64| {
+            let wide = Variant {
+                adjustment: Adjustment { weight_bits: Some(8), ..adjustment.clone() },
+                cost: time(node.id, kernel) + size(8),
+                error: error + weights * EIGHT_BIT_SHARE,
+            };
+            let own = Variant { adjustment, cost: time(node.id, kernel) + size(bits), error: error + weights };
+            [own].into_iter().chain((bits == 4 && may_widen).then_some(wide))
+        };
+        let own_error = operands + if compute == Compute::Runtime { runtime } else { 0.0 };
+        let kept = with_weights(Adjustment::default(), Kernel::of(plan, node.id), own_error).collect();
+        let mut raised = Vec::new();
+        let in_activations = |activations| Adjustment { activations: Some(activations), ..Adjustment::default() };
+        let has_floats = compute.scheme().is_none() || target.raise_to.is_some() && target.has_float_kernels();
+        if is_free && has_floats {
+            let layer = layer.filter(|layer| !layer.is_table && compute != Compute::WeightsOnly);
+            let is_dense = layer.is_some_and(|layer| layer.linear.window.is_none());
+            let keeps_weights = layer.is_some() && target.runs_weights_only();
+            if keeps_weights {
+                let kernel = if is_dense && bits == 4 { Kernel::Packed } else { Kernel::Float };
+                raised.extend(with_weights(in_activations(Activations::Float), kernel, 0.0));
+            }
+            let has_runtime =
+                target.activations.contains(&Activations::Runtime) && target.runtime_kernels.contains(&node.op);
+            if is_dense
+                && has_runtime
+                && compute != Compute::Runtime
+                && self.tables.iter().all(|table| table.has_form("runtime"))
+            {
+                raised.extend(with_weights(in_activations(Activations::Runtime), Kernel::Runtime, runtime));
+            }
+            if may_widen || !plan.layers.contains_key(&node.id) {
+                let adjustment = Adjustment::to_scheme(Scheme::Float32, "");
+                raised.push(Variant { adjustment, cost: time(node.id, Kernel::Float) + size(32), error: 0.0 });
+            }
+        } else if let Some(wider) = target
+            .raise_to
+            .filter(|&wider| is_free && compute.scheme() != Some(wider) && target.has_kernel(node, wider))
+        {
+            raised.extend(with_weights(Adjustment::to_scheme(wider, ""), Kernel::Float, 0.0));
+        }
+        Variants { kept, raised }
+    }
+}

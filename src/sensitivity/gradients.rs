@@ -1,0 +1,233 @@
+//! Sums each channel's gradients over a few samples, in the forms that rounding, clipping and weight errors need.
+
+use std::collections::BTreeMap;
+
+use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd_macros::simd;
+use itertools::{Itertools, izip};
+use serde::{Deserialize, Serialize};
+
+use crate::backward::{Backward, Probe};
+use crate::calibrate::{Axes, SampleRun, Tokens, channel_rows, extremes};
+use crate::error::Result;
+use crate::evaluate::{Judge, Judged};
+use crate::ir::ValueId;
+use crate::plan::weights::lane_sum;
+use crate::sample::Sample;
+use crate::tensor::{Tensor, View};
+
+/// The effect of clipping is measured by cutting each channel at this share of its peak in the sample.
+const TRIAL_CUT: f32 = 0.7;
+/// A tensor before an operator without a gradient is judged like an output that may have this share of noise.
+const BARRIER_NOISE: f32 = 3e-3;
+/// Rows narrower than this are taken several at a time, to fill a vector register.
+const LANES: usize = 16;
+
+/// What errors in one channel cost, and what the channel holds.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Effects {
+    /// The cost of independent noise of unit variance in every element.
+    pub noise: f32,
+    /// The same without the elements that are zero, which round exactly.
+    pub rounding: f32,
+    /// The cost of adding one to every element.
+    pub shift: f32,
+    /// The cost of cutting one off a sample's peak below and above zero, with the values around that peak.
+    pub clipping: [f32; 2],
+    pub mean: f32,
+    /// The variance within a sample, in which each position counts by its gradient. So the few tokens on which a
+    /// transformer parks huge values do not hide the others.
+    pub within: f32,
+    /// The variance of the samples' means.
+    pub between: f32,
+}
+
+/// By value.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Gradients(BTreeMap<ValueId, Vec<Effects>>);
+
+/// One channel's sums over samples.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    noise: f64,
+    rounding: f64,
+    shift: f64,
+    /// The squared effect of the trial cut, and the square of what it cut.
+    cut: [[f64; 2]; 2],
+    mean: f64,
+    mean_square: f64,
+    within: f64,
+}
+
+struct Collector<'a> {
+    outputs: BTreeMap<ValueId, &'a Judged>,
+    axes: &'a Axes,
+    tokens: Tokens,
+    random: fastrand::Rng,
+    sums: Vec<(ValueId, Vec<Sums>)>,
+}
+
+impl Gradients {
+    pub fn collect(judge: &Judge, axes: &Axes, run: &SampleRun<'_>) -> Result<Self> {
+        let backward = Backward::new(&judge.reference.float.network)?;
+        let of_sample = |index: usize, sample: &Sample| {
+            let outputs = judge.outputs.values().map(|output| (output.value, output)).collect();
+            let (tokens, random) = (judge.padding.tokens(sample), fastrand::Rng::with_seed(index as u64));
+            let mut collector = Collector { outputs, axes, tokens, random, sums: Vec::new() };
+            backward.run(sample, &mut collector).map(|()| collector.sums)
+        };
+        let mut totals = BTreeMap::<ValueId, (f64, Vec<Sums>)>::new();
+        run.each(of_sample, |sample| {
+            for (value, sums) in sample {
+                let (samples, total) = totals.entry(value).or_insert_with(|| (0.0, vec![Sums::default(); sums.len()]));
+                *samples += 1.0;
+                total.iter_mut().zip(sums).for_each(|(total, sums)| total.add(&sums));
+            }
+        })?;
+        Ok(Self(
+            totals.into_iter().filter_map(|(value, (samples, sums))| Some((value, effects(&sums, samples)?))).collect(),
+        ))
+    }
+
+    pub fn of(&self, value: ValueId) -> Option<&[Effects]> {
+        self.0.get(&value).map(Vec::as_slice)
+    }
+}
+
+/// `None` where the gradient was zero throughout, or too large to square.
+fn effects(channels: &[Sums], samples: f64) -> Option<Vec<Effects>> {
+    let noise: f64 = channels.iter().map(|sums| sums.noise).sum();
+    let measured = |sums: &Sums, side: usize| sums.cut[side][0] / sums.cut[side][1].max(f64::MIN_POSITIVE);
+    // A few samples say little of one channel's peaks, so half of its figure comes from how the others' relate to noise.
+    let per_noise = [0, 1].map(|side| channels.iter().map(|sums| measured(sums, side)).sum::<f64>() / noise);
+    let of_channel = |sums: &Sums| Effects {
+        noise: (sums.noise / samples) as f32,
+        rounding: (sums.rounding / samples) as f32,
+        shift: (sums.shift / samples) as f32,
+        clipping: [0, 1].map(|side| measured(sums, side).midpoint(per_noise[side] * sums.noise) as f32),
+        mean: (sums.mean / samples) as f32,
+        within: (sums.within / samples) as f32,
+        between: (sums.mean_square / samples - (sums.mean / samples).powi(2)).max(0.0) as f32,
+    };
+    let all = channels.iter().map(of_channel).collect_vec();
+    let is_finite =
+        |of: &Effects| (of.noise + of.shift + of.clipping[0] + of.clipping[1] + of.within + of.between).is_finite();
+    (noise > 0.0 && all.iter().all(is_finite)).then_some(all)
+}
+
+impl Sums {
+    fn add(&mut self, other: &Self) {
+        self.noise += other.noise;
+        self.rounding += other.rounding;
+        self.shift += other.shift;
+        izip!(self.cut.as_flattened_mut(), other.cut.as_flattened()).for_each(|(ours, theirs)| *ours += theirs);
+        self.mean += other.mean;
+        self.mean_square += other.mean_square;
+        self.within += other.within;
+    }
+}
+
+impl Probe for Collector<'_> {
+    fn seed_output(&mut self, value: ValueId, output: &Tensor) -> Option<Vec<f32>> {
+        // An entry may return a value twice.
+        self.outputs.get(&value)?.seed(output, &self.tokens, &mut self.random)
+    }
+
+    fn seed_barrier(&mut self, value: ValueId, input: &Tensor) -> Option<Vec<f32>> {
+        let values = Some(input).filter(|_| !self.outputs.contains_key(&value))?.to_f32();
+        let power: f32 = values.iter().filter(|x| x.is_finite()).map(|x| x * x).sum();
+        let size = Some((power * BARRIER_NOISE).sqrt().recip()).filter(|size| size.is_finite())?;
+        Some(values.iter().map(|_| if self.random.bool() { size } else { -size }).collect())
+    }
+
+    fn observe(&mut self, value: ValueId, activation: View<'_>, gradient: View<'_>) {
+        let axis = self.axes.get(&value).copied();
+        let (values, channels) = channel_rows(activation, axis, &self.tokens);
+        if !values.is_empty() {
+            self.sums.push((value, of_sample(&values, &channel_rows(gradient, axis, &self.tokens).0, channels)));
+        }
+    }
+}
+
+fn of_sample(values: &[f32], gradients: &[f32], channels: usize) -> Vec<Sums> {
+    let width = if channels < LANES && values.len() >= 4 * LANES * channels { channels * LANES } else { channels };
+    let fold =
+        |lanes: &[f32], channel: usize| lanes[channel..].iter().step_by(channels).map(|&x| f64::from(x)).sum::<f64>();
+    let spread = |of: &dyn Fn(usize) -> f32| (0..width).map(|lane| of(lane % channels)).collect_vec();
+    let [mins, maxes] = extremes(values, channels);
+    let mut totals = vec![0.0; width];
+    dispatch!(Level::new(), simd => add_rows(simd, values, &mut totals));
+    let means = (0..channels).map(|channel| fold(&totals, channel) / (values.len() / channels) as f64).collect_vec();
+    let marks =
+        [spread(&|at| TRIAL_CUT * mins[at]), spread(&|at| TRIAL_CUT * maxes[at]), spread(&|at| means[at] as f32)];
+    let mut lanes: [Vec<f32>; 6] = std::array::from_fn(|_| vec![0.0; width]);
+    let weight = dispatch!(Level::new(), simd => add_products(simd, values, gradients, &marks, &mut lanes));
+    let of_channel = |channel: usize| {
+        let [noise, rounding, shift, below, above, within] = [0, 1, 2, 3, 4, 5].map(|kind| fold(&lanes[kind], channel));
+        let cut = |effect: f64, peak: f32| [effect * effect, f64::from((1.0 - TRIAL_CUT) * peak).powi(2)];
+        Sums {
+            noise,
+            rounding,
+            shift: shift * shift,
+            cut: [cut(below, mins[channel]), cut(above, maxes[channel])],
+            mean: means[channel],
+            mean_square: means[channel].powi(2),
+            within: within / (f64::from(weight) * (width / channels) as f64).max(f64::MIN_POSITIVE),
+        }
+    };
+    (0..channels).map(of_channel).collect()
+}
+
+#[simd]
+fn add_rows<S: Simd>(_: S, rows: &[f32], totals: &mut [f32]) {
+    for row in rows.chunks(totals.len()) {
+        izip!(&mut *totals, row).for_each(|(total, x)| *total += x);
+    }
+}
+
+/// Returns the sum of the rows' weights.
+#[simd]
+fn add_products<S: Simd>(
+    _: S,
+    values: &[f32],
+    gradients: &[f32],
+    marks: &[Vec<f32>; 3],
+    lanes: &mut [Vec<f32>; 6],
+) -> f32 {
+    let ([lows, highs, means], [noise, rounding, shift, below, above, within]) = (marks, lanes);
+    let mut total = 0.0;
+    for (values, gradients) in values.chunks(means.len()).zip(gradients.chunks(means.len())) {
+        let weight = lane_sum(gradients, gradients, |g, _| g * g);
+        total += weight;
+        for (&x, &g, noise, rounding, shift) in izip!(values, gradients, &mut *noise, &mut *rounding, &mut *shift) {
+            *noise += g * g;
+            *rounding += if x == 0.0 { 0.0 } else { g * g };
+            *shift += g;
+        }
+        for (&x, &g, &low, &high, below, above) in izip!(values, gradients, lows, highs, &mut *below, &mut *above) {
+            *below += g * if x < low { x - low } else { 0.0 };
+            *above += g * if x > high { x - high } else { 0.0 };
+        }
+        for (&x, mean, within) in izip!(values, means, &mut *within) {
+            *within += weight * (x - mean) * (x - mean);
+        }
+    }
+    total
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_channel_gets_the_costs_that_its_gradients_imply() {
+        // Two channels over 100 positions. The first is zero but for one peak; the second has a steady gradient.
+        let values = (0..100).flat_map(|at| [if at == 7 { 10.0 } else { 0.0 }, (at % 2) as f32]).collect_vec();
+        let gradients = (0..100).flat_map(|at| [if at % 2 == 0 { 2.0 } else { -2.0 }, 1.0]).collect_vec();
+        let [sparse, steady] = of_sample(&values, &gradients, 2)[..] else { panic!("two channels") };
+        assert_eq!([sparse.noise, sparse.rounding, sparse.shift], [400.0, 4.0, 0.0]);
+        assert_eq!([steady.noise, steady.rounding, steady.shift, steady.mean], [100.0, 50.0, 10_000.0, 0.5]);
+        let per_unit = |sums: Sums| sums.cut[1][0] / sums.cut[1][1];
+        assert!((per_unit(sparse) - 4.0).abs() < 1e-3 && (per_unit(steady) - 2500.0).abs() < 1.0);
+    }
+}

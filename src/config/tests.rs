@@ -96,7 +96,10 @@ fn a_path_starts_where_it_was_written() {
     assert_eq!(pipeline.evaluation[0].images, Some(folder.path("team/held/out")));
     assert_eq!(pipeline.evaluation[0].label_file(), Some(&*folder.path("team/labels.csv")));
     let (path, snapshot) = (folder.path("out/net.onnx"), folder.path("own.snap"));
-    assert_eq!(pipeline.export, Export { path, snapshot, report: Some("r.html".into()) });
+    assert_eq!(
+        pipeline.export,
+        Export { path, snapshot, recipe: folder.path("own.recipe"), report: Some("r.html".into()) }
+    );
 
     let pipeline = folder.load(OWN, &["evaluation.0.labels=l.csv", "quantize.target=qnn"]).unwrap();
     assert_eq!(pipeline.evaluation[0].label_file(), Some(Path::new("l.csv")));

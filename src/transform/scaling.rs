@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibrate::{Axes, Statistics};
 use crate::cost::Sizes;
-use crate::ir::{Network, NodeId, ValueId, Wiring};
+use crate::ir::{Network, Node, NodeId, ValueId, Wiring};
 use crate::plan::{Plan, ranges};
 use crate::sensitivity::Sensitivities;
 use crate::target::Target;
@@ -26,7 +26,7 @@ use factors::Problem;
 use groups::Group;
 
 /// A new node is added if, for each percent of time that it takes, it removes this many percent of the error.
-const ERROR_PER_TIME: f32 = 3.0;
+const ERROR_PER_TIME: f32 = 1.0;
 /// A layer does this many multiplications in the time that an elementwise node takes for one element.
 const PRODUCTS_PER_ELEMENT: f64 = 40.0;
 
@@ -86,10 +86,12 @@ impl Scaling {
         let least =
             |solution: &Vec<factors::Solution>| solution.iter().map(|one| one.error).fold(f32::INFINITY, f32::min);
         let sizes = Sizes::measured(context.network, context.statistics);
-        let products: f64 = context.network.nodes().map(|node| sizes.products(context.network, node)).sum();
-        let per_element = ERROR_PER_TIME
-            * solutions.iter().map(least).sum::<f32>()
-            * (PRODUCTS_PER_ELEMENT / products.max(1.0)) as f32;
+        let elements_of = |node: &Node| {
+            sizes.products(context.network, node) / PRODUCTS_PER_ELEMENT
+                + node.output_values().map(|output| sizes.elements(output)).sum::<f64>()
+        };
+        let time: f64 = context.network.nodes().map(elements_of).sum();
+        let per_element = ERROR_PER_TIME * solutions.iter().map(least).sum::<f32>() / time.max(1.0) as f32;
 
         let mut scaling = Self::default();
         for (group, solutions) in groups.iter().zip(solutions) {

@@ -47,14 +47,19 @@ pub struct Plan {
     /// Stored values whose only reader is a clamp that the writer's kernel can apply, and that clamp's
     /// output. The two share an encoding.
     pub absorbed: BTreeMap<ValueId, ValueId>,
-    /// Input slots of a fused float pattern that must all read one copy of the dequantized value.
-    pub shared_reads: BTreeSet<(NodeId, usize)>,
+    /// Input slots that read a copy of their value, which hides from the runtime where it comes from. The slots that
+    /// read one value share one copy.
+    pub copied_reads: BTreeSet<(NodeId, usize)>,
     /// Float outputs that get an Identity, so that the runtime cannot move a later rounding in front of them.
     pub shielded_outputs: BTreeSet<ValueId>,
     /// Nodes whose result goes through a copy, so that the runtime cannot merge them with a later rounding.
     pub isolated: BTreeSet<NodeId>,
     /// Pools over a whole feature map that are written as a mean, whose output has a scale of its own.
     pub means: BTreeSet<NodeId>,
+    /// Values whose scale must be one over a whole number.
+    pub unit_fractions: BTreeSet<ValueId>,
+    /// Integer nodes whose kernel rounds a tie away from the code 0.
+    pub ties_away: BTreeSet<NodeId>,
     /// The entries' inputs and outputs that become float16.
     pub half_ends: BTreeSet<ValueId>,
     /// Ranges that overrides set. Such a tensor is called pinned.
@@ -161,7 +166,8 @@ impl Plan {
         let requests = requests::Requests::resolve(network, &wiring, settings, target, constraints)?;
         let preserve_type = settings.quantize.preserve_type.unwrap_or(!target.integer_only);
         // Arm NN quantizes from end to end, and so do the two modes that follow it most closely.
-        let end_to_end = !preserve_type || settings.refine.strategy == Some(Strategy::Static);
+        let is_static = settings.refine.strategy == Some(Strategy::Static);
+        let end_to_end = !preserve_type || is_static;
         let mut context = Context {
             network,
             wiring: &wiring,
@@ -169,6 +175,7 @@ impl Plan {
             requests: &requests,
             constraints,
             end_to_end,
+            is_static,
             fusions: fusions::find(network, &wiring),
             padded: masks::Padded::find(network, &wiring),
             domain_limits: domains::find(network, &wiring),
@@ -181,8 +188,8 @@ impl Plan {
         encodings::assign(&context, &mut plan)?;
         refusals::check(&context, &plan)?;
         half::assign(&context, &mut plan);
-        workarounds::apply(&context, &mut plan);
         plan.layers = layers::decide(&context, &plan);
+        workarounds::apply(&context, &mut plan);
         Ok(plan)
     }
 
@@ -233,6 +240,8 @@ struct Context<'a> {
     constraints: &'a Constraints,
     /// Integers run from the network's inputs to its outputs.
     end_to_end: bool,
+    /// Scales are Arm NN's, bit for bit.
+    is_static: bool,
     fusions: Vec<fusions::Fusion<'a>>,
     padded: masks::Padded,
     /// Nodes whose rounding could take a function's input out of its domain, with that function.

@@ -53,9 +53,9 @@ pub enum Rounding {
     Runtime(Option<usize>),
     /// To symmetric 8 bits over the own extent of each block of `size` elements, in rows of `width`.
     Blocks { width: usize, size: usize },
-    /// The first of a fixed-point kernel's two roundings. It has the effect of moving each value away from zero, by the
-    /// amount that a second input gives for each channel.
-    FixedPoint,
+    /// Moves each value away from this one, by the small amount that a second input gives for each channel. Before a
+    /// `Fixed` rounding, that decides ties and near ties as a fixed-point kernel does.
+    AwayFrom(f32),
     /// To half precision and back.
     Half,
 }

@@ -62,7 +62,7 @@ pub struct Target {
     /// Operators that give wrong values if the runtime merges them with a signed QuantizeLinear after them.
     #[serde(default)]
     pub isolated_when_signed: Vec<String>,
-    /// Dense layers on float inputs and weights of 4 bits or in blocks round their input to 8 bits, block by block.
+    /// Dense layers that compute on integer weights and a float input round that input to 8 bits, block by block.
     #[serde(default)]
     pub rounds_input_blocks: bool,
     /// Layers scale their sums in fixed point, which rounds twice. Only for formats with the channels last.
@@ -71,6 +71,18 @@ pub struct Target {
     /// The largest factor from a layer's sums to its 8-bit output codes. At least 255.
     #[serde(default)]
     pub largest_multiplier: Option<f32>,
+    /// Operators that round a tie away from the code 0, rather than to the even code.
+    #[serde(default)]
+    pub ties_away: Vec<String>,
+    /// The runtime quantizes the float weights of a layer that stands between two conversions, with one scale.
+    #[serde(default)]
+    pub quantizes_float_layers: bool,
+    /// In a product of two 16-bit activations, the second has this scheme.
+    #[serde(default)]
+    pub second_factor: Option<Scheme>,
+    /// Operators whose kernel rounds the reciprocal of its output's scale down to a whole number.
+    #[serde(default)]
+    pub whole_reciprocal: Vec<String>,
     /// Every axis of the inputs must have a fixed size.
     #[serde(default)]
     pub fixed_shapes: bool,
@@ -131,7 +143,7 @@ pub struct Target {
     /// Operators that can measure their input's range at inference.
     #[serde(default)]
     pub runtime_kernels: Vec<String>,
-    /// Dense layers take such a range for each row of their input, rather than one for all of it.
+    /// Dense layers and pointwise convolutions take such a range for each row of their input, rather than one for all of it.
     #[serde(default)]
     pub runtime_range_per_row: bool,
     /// Operators, besides those that only move data, whose inputs and output share a scale.

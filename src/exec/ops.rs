@@ -41,7 +41,7 @@ impl Op {
         match (node.domain.as_str(), node.rounding()) {
             (OWN_DOMAIN, Some(Rounding::Fixed(params))) => Self::Unary(Unary::Round(params)),
             (OWN_DOMAIN, Some(Rounding::Blocks { .. })) => Self::Native(elementwise::round_in_blocks),
-            (OWN_DOMAIN, Some(Rounding::FixedPoint)) => Self::Native(elementwise::move_from_zero),
+            (OWN_DOMAIN, Some(Rounding::AwayFrom(_))) => Self::Native(elementwise::move_away),
             (OWN_DOMAIN, Some(Rounding::Half)) => Self::Unary(Unary::Half),
             (OWN_DOMAIN, Some(Rounding::Runtime(_))) => Self::Native(elementwise::round_to_own_extent),
             ("", _) => unary(network, node)

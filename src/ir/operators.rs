@@ -30,7 +30,7 @@ pub enum Kind {
     Reshape,
     /// A mover that works within each channel: max pooling, resizing.
     Resample,
-    /// Averages within each channel.
+    /// An average pool, or a mean over any axes.
     Average,
     /// Concatenates or chooses among several data inputs.
     Join,

@@ -12,6 +12,9 @@ use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::Rounding;
 use crate::tensor::{DType, Tensor};
 
+/// A share of a step that is above float32's noise, and too small to move anything but a tie.
+const TIE_BREAK: f32 = 1e-3;
+
 /// A network for the executor, in which original values keep their ids.
 pub struct Simulation {
     pub network: Network,
@@ -165,7 +168,13 @@ impl Dialect for Simulator<'_> {
         }
         if let Some(offsets) = self.fixed_point_offsets(&node) {
             let offsets = draft.network.add_constant("offsets", offsets);
-            return with_rounded_results(draft, node, Rounding::FixedPoint, Some(offsets));
+            return with_rounded_results(draft, node, Rounding::AwayFrom(0.0), Some(offsets));
+        }
+        let encoding = node.output(0).and_then(|output| self.plan.stored.get(&output));
+        if let Some(&encoding) = encoding.filter(|_| self.plan.ties_away.contains(&node.id)) {
+            let params = self.quantization[encoding];
+            let offset = draft.network.add_constant("offset", Tensor::vector(vec![TIE_BREAK * params.scale]));
+            return with_rounded_results(draft, node, Rounding::AwayFrom(params.dequantize(0)), Some(offset));
         }
         draft.nodes.push(node);
     }

@@ -37,7 +37,7 @@ fn is_feature_map(sweep: &Sweep, value: ValueId) -> bool {
         match writer.kind() {
             _ if writer.is("Conv") || writer.is("ConvTranspose") => return true,
             Kind::Add | Kind::Sub | Kind::Mul | Kind::Clamp | Kind::Function(_) | Kind::BatchNorm | Kind::Join => {}
-            Kind::Resample | Kind::Average => {}
+            Kind::Resample | Kind::Average if !writer.is("ReduceMean") => {}
             _ if writer.is("Div") => {}
             _ => continue,
         }

@@ -68,10 +68,7 @@ fn needed_of_operands(network: &Network, node: &Node, domain: Domain) -> Option<
         (Kind::Mul, _) if node.input(0) == node.input(1) => None,
         (Kind::Weighted | Kind::Add | Kind::Sub | Kind::Mul | Kind::Average | Kind::Join | Kind::BatchNorm, _)
         | (Kind::Lookup | Kind::Mover | Kind::Reshape | Kind::Resample, _)
-        | (
-            _,
-            "Div" | "DIV" | "Sum" | "SUM" | "ADD_N" | "ReduceSum" | "ReduceMean" | "ReduceMax" | "ReduceMin" | "Einsum",
-        )
+        | (_, "Div" | "DIV" | "Sum" | "SUM" | "ADD_N" | "ReduceSum" | "ReduceMax" | "ReduceMin" | "Einsum")
         | (_, "Neg" | "NEG" | "Cast" | "CAST" | "CumSum" | "CUMSUM" | "Sqrt" | "SQRT") => Some(domain),
         _ => None,
     }

@@ -11,7 +11,7 @@ use crate::scheme::Scheme;
 use crate::target::Placement;
 use crate::tensor::DType;
 
-/// Encodings under construction, as a union-find forest.
+/// Encodings under construction. Those that must share a scale are joined in a union-find forest.
 struct Ties<'a> {
     context: &'a Context<'a>,
     encodings: Vec<Encoding>,
@@ -84,7 +84,7 @@ impl Ties<'_> {
         id
     }
 
-    /// Makes two encodings one, unless either has a scale that is not ours to choose.
+    /// Merges two encodings, unless a kernel or an override fixes the scale of either.
     fn merge(&mut self, a: EncodingId, b: EncodingId) {
         let (mut kept, mut merged) = (self.root(a), self.root(b));
         let is_free = |id: usize| self.encodings[id].fixed.is_none() && self.encodings[id].pin.is_none();
@@ -126,8 +126,10 @@ impl Ties<'_> {
             let input = operands[0].1;
             operands.iter_mut().for_each(|(_, value)| *value = input);
         }
+        let is_wide_product = node.kind() == Kind::Weighted && operands.len() == 2 && scheme.is_16_bit_integer();
         for &(slot, value) in &operands {
-            plan.reads.insert((node.id, slot), self.encoding(value, scheme));
+            let narrowed = context.target.second_factor.filter(|_| is_wide_product && slot == 1);
+            plan.reads.insert((node.id, slot), self.encoding(value, narrowed.unwrap_or(scheme)));
         }
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape | Kind::Resample | Kind::Lookup);
         let mut same_scale = moves || context.target.same_scale.contains(&node.op);
@@ -135,6 +137,8 @@ impl Ties<'_> {
         if same_scale && is_global_pool(context.network, node) {
             plan.means.insert(node.id);
             same_scale = false;
+        } else if context.target.ties_away.contains(&node.op) {
+            plan.ties_away.insert(node.id);
         }
         // Padding with a constant brings in a value that the input's range need not hold.
         let brings_values =

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::weights::WeightForm;
 use super::{Compute, Context, Layer, Plan, masks};
 use crate::format::tflite::metadata;
-use crate::ir::{Kind, Linear, Node, NodeId, ValueId};
+use crate::ir::{Kind, Linear, Node, NodeId, ValueId, Window};
 use crate::scheme::Rounding;
 use crate::settings::{Activations, Granularity};
 use crate::target::BiasType;
@@ -15,7 +15,7 @@ use crate::tensor::ChannelAxis;
 const LEAST_TABLE: usize = 1024;
 /// In a network with more layers than this, the first and last are too few to matter for size.
 const FEW_LAYERS: usize = 4;
-/// Where weights are not in blocks, ONNX Runtime's MatMulNBits rounds its input in blocks of this size.
+/// Where weights are not in blocks, a dense kernel that rounds its float input takes blocks of this size.
 const DEFAULT_BLOCK: usize = 32;
 /// Narrower feed-forward blocks belong to networks too small to have grown outliers.
 const FEED_FORWARD_WIDTH: usize = 1024;
@@ -56,26 +56,21 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
         _ => (None, None, BiasType::Float32),
     };
     let keeps_signs = context.domain_limits.contains_key(&node.id);
-    // The runtime has kernels of its own for dense weights of 4 bits or in blocks. They scale their input in blocks.
-    let has_own_kernel = linear.window.is_none()
-        && (form.bits == 4
-            || form.granularity == Granularity::Block
-            || has_outlier_tokens(context, node, &linear)
-                && context.network.main().nodes.iter().any(|n| n.id == node.id));
-    // It would use them for an emulated scheme too, and so round a 16-bit input to 8 bits.
-    let is_emulated =
-        linear.window.is_none() && compute.scheme().is_some_and(|it| target.emulated_schemes.contains(&it));
+    let is_emulated = compute.scheme().is_some_and(|scheme| target.emulated_schemes.contains(&scheme));
+    // On a dense layer, the runtime would run an emulated scheme in the kernel that rounds its input to 8 bits.
+    let in_floats = compute == Compute::WeightsOnly && !is_table || is_emulated && linear.window.is_none();
     let is_folded =
-        target.folds_cast_weights && (is_emulated || compute == Compute::WeightsOnly && !is_table && !has_own_kernel);
-    let input_rounding = match compute {
-        Compute::Runtime => {
-            Some(Rounding::Runtime((target.runtime_range_per_row && linear.window.is_none()).then(|| linear.columns())))
-        }
-        Compute::WeightsOnly if target.rounds_input_blocks && has_own_kernel && !is_table => {
-            let size = if form.granularity == Granularity::Block { form.block_size } else { DEFAULT_BLOCK };
-            Some(Rounding::Blocks { width: linear.columns(), size })
-        }
-        _ => None,
+        target.folds_cast_weights && in_floats && (is_emulated || !suits_block_kernel(context, node, &linear, form));
+    let input_rounding = if compute == Compute::Runtime {
+        let is_pointwise =
+            |window: &Window| window.groups == 1 && window.kernel.iter().chain(&window.strides).all(|&size| size == 1);
+        let per_row = target.runtime_range_per_row && linear.window.as_ref().is_none_or(is_pointwise);
+        Some(Rounding::Runtime(per_row.then(|| linear.columns())))
+    } else {
+        let (width, size) =
+            (linear.columns(), if form.granularity == Granularity::Block { form.block_size } else { DEFAULT_BLOCK });
+        let has_blocks = target.rounds_input_blocks && (!target.whole_blocks || width.is_multiple_of(size));
+        (has_blocks && in_floats && !is_folded && linear.window.is_none()).then_some(Rounding::Blocks { width, size })
     };
     let has_8_bit_codes = compute.scheme().is_some_and(|scheme| !scheme.is_16_bit_integer());
     Some(Layer {
@@ -92,6 +87,21 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
         largest_multiplier: target.largest_multiplier.filter(|_| has_8_bit_codes),
         linear,
     })
+}
+
+/// Whether a weights-only layer is better off in ONNX Runtime's MatMulNBits, which keeps the weights small in memory.
+fn suits_block_kernel(context: &Context<'_>, node: &Node, linear: &Linear, form: WeightForm) -> bool {
+    let in_blocks = form.granularity == Granularity::Block;
+    let in_main_graph = || context.network.main().nodes.iter().any(|other| other.id == node.id);
+    // The runtime does not pick that kernel straight before a clamp, and fails on 8-bit blocks that leave a rest.
+    let mut readers = context.results(node).flat_map(|result| context.wiring.readers(result));
+    let has_bias = linear.bias_slot.is_some();
+    let is_clamped = !has_bias && readers.any(|(reader, _)| reader.kind() == Kind::Clamp);
+    let is_ragged = in_blocks && form.bits == 8 && !linear.columns().is_multiple_of(form.block_size);
+    linear.window.is_none()
+        && !is_clamped
+        && !is_ragged
+        && (form.bits == 4 || in_blocks || has_outlier_tokens(context, node, linear) && in_main_graph())
 }
 
 /// Whether this is the second layer of a transformer's feed-forward block, whose wide input holds the largest

@@ -17,7 +17,7 @@ const BIAS_CODES: f32 = (1u32 << 30) as f32;
 /// Fixed-point kernels refuse a much smaller factor from sums to output codes.
 const LEAST_MULTIPLIER: f32 = 1.0 / (1u32 << 26) as f32;
 
-/// The numbers of one plan.
+/// The scales, offsets, weight codes and biases of one plan.
 #[derive(Debug, Clone)]
 pub struct Quantization {
     /// By encoding.
@@ -55,7 +55,11 @@ impl Quantization {
             if range.magnitude() > 0.0 && range.magnitude() < target.least_range {
                 range.max = range.max.max(range.min.min(0.0) + target.least_range);
             }
-            (range, encoding.scheme.params_of_valid(range))
+            let mut params = encoding.scheme.params_of_valid(range);
+            if encoding.pin.is_none() && encoding.members.iter().any(|member| plan.unit_fractions.contains(member)) {
+                params.scale = unit_fraction(params.scale);
+            }
+            (range, params)
         };
         let (ranges, params) = plan.encodings.par_iter().map(solve).unzip();
         let mut solved = Self { ranges, params, weights: BTreeMap::new() };
@@ -135,7 +139,7 @@ impl Quantization {
         Some((Tensor::vector(bias.iter().zip(&scales).map(code).collect()).cast(dtype)?, scales))
     }
 
-    /// The floats that a layer's bias stands for, in the old bias's shape. Zeros where it has none.
+    /// The floats that a layer's bias stands for, in the old bias's shape. Zeros for a layer without one.
     pub fn restored_bias(&self, network: &Network, plan: &Plan, node: NodeId) -> Tensor {
         let layer = &plan.layers[&node];
         let values = match self.bias_codes(plan, node) {
@@ -152,6 +156,11 @@ impl Quantization {
         let codes = constant.to_f32().iter().map(|&value| params.quantize(value)).collect();
         Tensor::from_vec(constant.shape(), codes).cast(params.scheme.dtype()).expect("schemes are stored as numbers")
     }
+}
+
+/// The next larger scale whose reciprocal is just above a whole number, so that rounding it down changes next to nothing.
+fn unit_fraction(scale: f32) -> f32 {
+    if scale < 1.0 { (1.0 / (1.0 / scale).floor()).next_down() } else { scale }
 }
 
 impl Layer {

@@ -9,7 +9,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 
-from small_case import Case
+from small_case import Case  # noqa: E402
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Each ONNX operator in its common forms, and the surroundings that the sweep puts them in."""
 
+import re
+
 import numpy as np
 import onnx
 from target_support import kernel, matrix, normal, onnx_model
@@ -46,7 +48,7 @@ FORMS = {
     "ReduceSum": "h = ReduceSum(a, last)",
     "LayerNormalization": f"{ROWS} h = LayerNormalization(f, gains, shifts)",
     "InstanceNormalization": "h = InstanceNormalization(a, factors, bias)",
-    "Resize": 'h = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, , twice)',
+    "Resize": 'h = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, , twice)',
     "Resize linear": 'h = Resize<mode="linear">(a, , twice)',
     "Gather": "h = Gather<axis=2>(a, picks)",
     "Gather from the end": "h = Gather<axis=2>(a, backwards)",
@@ -97,13 +99,14 @@ def network(form, surroundings):
     if surroundings == "branch":
         # Both branches read the same weights from the graph around them.
         branch = f"b () => ({output} y) {{ {body} }}"
-        body = f"top = ReduceMean<keepdims=0>(x) go = Greater(top, zero) z = If<then_branch={branch}, else_branch={branch}>(go)"
+        body = "mean = ReduceMean<keepdims=0>(x) go = Greater(mean, zero)"
+        body += f" z = If<then_branch={branch}, else_branch={branch}>(go)"
         return model(f"({output} z) {{ {body} }}", **weights)
     return model(f"({output} y) {{ {body} }}", **weights)
 
 
 def model(text, **weights):
-    words = set(text.replace(",", " ").replace(")", " ").split())
+    words = set(re.findall(r"\w+", text))
     constants = {name: value for name, value in CONSTANTS.items() if name in words}
     return onnx_model(f"g (float{list(SHAPE)} x) => {text}", 20, **constants, **weights)
 

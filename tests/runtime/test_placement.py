@@ -165,3 +165,26 @@ def test_weights_only_dense_layers_run_in_the_float_networks_kernels(tmp_path):
     assert kernels(trial.result) == kernels(trial.source)
     assert FLOAT_KERNELS & kernels(trial.result).keys()
     assert 30 < sqnr_db(trial.outputs(trial.source), trial.outputs(trial.result)) < 60
+
+
+@pytest.mark.parametrize("change", ['activations = "float"', 'scheme = "Float32"'])
+def test_the_runtime_leaves_a_float_layer_between_integer_ones_in_float(tmp_path, change):
+    model = between_convolutions("m = Conv(a, k, shift) h = Relu(m)", k=kernel(8, 8, 1, 1, seed=2), **CONSTANTS)
+    trial = Trial(tmp_path, model, MAP)
+    trial.run(f'override = [{{ nodes = "m", {change} }}]', scheme="QAsymmU8")
+    assert kernels(trial.result)["QLinearConv"] == 2
+
+
+def test_a_dense_layer_before_a_float_residual_runs_in_integers(tmp_path):
+    text = "g (float[1,32] x) => (float[1,32] y) { a = MatMul(x, w) y = Add(a, x) }"
+    trial = Trial(tmp_path, onnx_model(text, w=matrix(32, 32)), (1, 32))
+    trial.run(scheme="QAsymmU8")
+    assert not FLOAT_KERNELS & kernels(trial.result).keys()
+
+
+@pytest.mark.parametrize("clamp", ["Relu(b)", "Clip(b, low, one)"])
+def test_a_dense_layer_with_a_bias_and_a_clamp_runs_in_integers(tmp_path, clamp):
+    text = f"g (float[1,32] x) => (float[1,32] y) {{ a = MatMul(x, w) b = Add(a, c) r = {clamp} y = MatMul(r, w) }}"
+    trial = Trial(tmp_path, onnx_model(text, w=matrix(32, 32), c=normal(32), low=-0.5, one=9), (1, 32))
+    trial.run(scheme="QAsymmU8")
+    assert not FLOAT_KERNELS & kernels(trial.result).keys()

@@ -83,16 +83,21 @@ def quantize(folder, kind, shape, settings, seed):
     return evaluation, summary("net.toml", "--threads=1", cwd=folder)
 
 
-def assert_as_simulated(reported, expected, actual, settings):
+def assert_as_simulated(reported, expected, runs, settings):
+    """`runs` has the outputs for each set of kernels that the runtime may choose from."""
     # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
     may_be_better = "Float16" in settings
-    for output, floats, results in zip(reported["accuracy"]["outputs"], expected, actual, strict=True):
-        assert results.shape == floats.shape
+    for output, floats, *results in zip(reported["accuracy"]["outputs"], expected, *runs, strict=True):
+        assert results[0].shape == floats.shape
         if np.abs(floats).max() < 1e-6:
             # Branches can cancel, and silence has no signal-to-noise ratio.
-            assert np.abs(results).max() < 0.5, output["name"]
+            assert np.abs(results[0]).max() < 0.5, output["name"]
             continue
-        simulated, real = min(output["sqnr_db"], EXACT_DB), min(sqnr_db(floats, results), EXACT_DB)
+        simulated = min(output["sqnr_db"], EXACT_DB)
+        default, *others = (min(sqnr_db(floats, result), EXACT_DB) for result in results)
+        # Kernels break ties in different ways. Where that sets them over 1 dB apart, no simulation can match them all.
+        candidates = [default, *(other for other in others if abs(other - default) > 1)]
+        real = min(candidates, key=lambda candidate: abs(candidate - simulated))
         assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=1), output["name"]
 
 
@@ -108,7 +113,7 @@ def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
     if reported["integer_share"] == 1 and "QAsymmU8" in settings:
         assert not FLOAT_KERNELS & kernels(tmp_path / "out.onnx").keys()
     expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
-    assert_as_simulated(reported, expected, actual, settings)
+    assert_as_simulated(reported, expected, [actual], settings)
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -118,5 +123,6 @@ def test_tflite_result_runs_as_simulated(seed, tmp_path):
     (tmp_path / "float.tflite").write_bytes(content)
     settings = random_settings(random, "tflite")
     samples, reported = quantize(tmp_path, "tflite", shape, settings, seed)
-    expected, actual = (litert_outputs(tmp_path / name, samples[:, None]) for name in ("float.tflite", "out.tflite"))
-    assert_as_simulated(reported, expected, actual, settings)
+    expected = litert_outputs(tmp_path / "float.tflite", samples[:, None])
+    runs = [litert_outputs(tmp_path / "out.tflite", samples[:, None], kernels) for kernels in ("default", "builtin")]
+    assert_as_simulated(reported, expected, runs, settings)

@@ -105,10 +105,11 @@ pub fn round_in_blocks(call: &mut Call<'_>) -> Result<Outcome> {
     Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
 }
 
-/// Moves each value away from zero, by the second input's amount for its position on the last axis.
-pub fn move_from_zero(call: &mut Call<'_>) -> Result<Outcome> {
+/// Moves each value away from a centre, by the second input's amount for its position on the last axis.
+pub fn move_away(call: &mut Call<'_>) -> Result<Outcome> {
+    let Some(Rounding::AwayFrom(centre)) = call.node.rounding() else { unreachable!("chosen by its rounding") };
     let (input, amounts) = (call.input(0)?, call.input(1)?.floats()?);
     let mut values = input.arranged(false)?.floats()?.into_owned();
-    values.iter_mut().zip(amounts.iter().cycle()).for_each(|(x, amount)| *x += amount.copysign(*x));
+    values.iter_mut().zip(amounts.iter().cycle()).for_each(|(x, amount)| *x += amount.copysign(*x - centre));
     Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
 }

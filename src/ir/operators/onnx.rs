@@ -99,6 +99,7 @@ pub const OPERATORS: &[Operator] = &[
     row("Upsample", Kind::Resample).f32_inputs(&[1]),
     row("AveragePool", Kind::Average),
     row("GlobalAveragePool", Kind::Average),
+    row("ReduceMean", Kind::Average),
     row("Concat", Kind::Join),
     row("Where", Kind::Join).data(DataSlots::Only(&[1, 2])),
     row("Max", Kind::Join),
@@ -145,7 +146,6 @@ pub const OPERATORS: &[Operator] = &[
     other("ReduceSumSquare"),
     bounded("ReduceMax"),
     bounded("ReduceMin"),
-    bounded("ReduceMean"),
     other("IsInf").no_half(),
     // Layers.
     other("LayerNormalization"),

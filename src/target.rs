@@ -43,8 +43,8 @@ pub struct Target {
     /// A signed tensor with several readers keeps its neighbours out of integer kernels.
     #[serde(default)]
     pub signed_branches_unfused: bool,
-    /// The runtime merges a MatMul and its Add into a Gemm, which a float bias keeps out of integer kernels.
-    /// So a bias on plain rows is an integer, and a batched one of fixed shape gets three axes, which prevents the merge.
+    /// The runtime merges a MatMul and its Add into a Gemm, which runs in float if the bias is float. So the bias of a
+    /// two-dimensional product is written as integers, and that of a batched one with three axes, which prevents the merge.
     #[serde(default)]
     pub merges_bias: bool,
     /// The runtime gives each reader of a DequantizeLinear its own copy, which breaks the patterns that it fuses.

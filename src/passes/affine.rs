@@ -8,7 +8,7 @@ use super::sweep::Sweep;
 use crate::ir::{Kind, Linear, Network, Node, TFLITE_DOMAIN, ValueId};
 use crate::tensor::{ChannelAxis, DType, Tensor};
 
-/// Scaling copies weights out of their mapped file. A mere Mul is not worth that in a network of more elements.
+/// Folding copies weights out of their mapped file. In a network with more elements, a Mul is not worth that memory.
 const MOST_COPIED_ELEMENTS: usize = 1 << 28;
 
 /// `y = scale * x + shift`, with an entry for each channel.
@@ -21,7 +21,7 @@ struct Affine {
 struct Layer<'a> {
     node: &'a Node,
     linear: Linear,
-    /// With the slot of its constant.
+    /// The Add that holds the bias, and the slot of its constant.
     add: Option<(&'a Node, usize)>,
 }
 

@@ -5,7 +5,7 @@ use super::sweep::Sweep;
 use crate::ir::{Node, Value};
 use crate::tensor::{DType, Tensor};
 
-/// Takes one step; the sweep then visits the result.
+/// Makes one change at a time. The sweep visits the new node again for the next.
 pub fn simplify(sweep: &Sweep, node: &Node) -> Option<Patch> {
     node.is("Gemm").then_some(())?;
     let network = sweep.network();

@@ -50,7 +50,7 @@ pub fn upgrade_opset(network: &mut Network, at_least: i64) -> Result<Option<Rewr
     Ok(Some(Rewrite { pass: format!("upgrade-opset {from} to {at_least}"), nodes: changed }))
 }
 
-/// The place of one node. The nodes added around it must be valid in the target version.
+/// One node that is being upgraded, and the nodes added around it, which must be valid in the target version.
 struct Site<'a> {
     network: &'a mut Network,
     used: &'a [bool],

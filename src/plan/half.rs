@@ -10,14 +10,15 @@ use super::fusions::{Fusion, Pattern};
 use super::{Compute, Context, Decision, Plan, masks};
 use crate::ir::{Kind, Network, Node, NodeId, ValueId, Wiring};
 use crate::passes::cast_type;
-use crate::scheme::Range;
+use crate::scheme::{Range, Scheme};
 
 /// Gives half precision to what the target wants in it, and to the network's ends without `preserve-type`.
 pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) {
     if context.target.half_fallback && !plan.encodings.is_empty() {
         fall_back_on_half(context, plan);
     }
-    if !plan.preserve_type && plan.nodes.values().any(|decision| decision.compute == Compute::Half) {
+    let is_requested = context.requests.default.scheme == Scheme::Float16;
+    if !plan.preserve_type && (is_requested || plan.nodes.values().any(|decision| decision.compute == Compute::Half)) {
         let (inputs, outputs) = context.boundary();
         let keeps_f32 = |end| context.wiring.writer(end).and_then(Node::operator).is_some_and(|it| it.f32_outputs);
         let ends = inputs.into_iter().chain(outputs);

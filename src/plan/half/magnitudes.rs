@@ -132,7 +132,7 @@ impl Survey<'_> {
         })
     }
 
-    /// Keeps an estimate that overflows, for those of the values that were not measured.
+    /// Records an estimated magnitude for each unmeasured value, if it would overflow.
     fn note_large(&mut self, values: impl Iterator<Item = ValueId>, size: Option<f32>) {
         let Some(size) = size.filter(|&size| size > LARGEST_ACTIVATION) else { return };
         for value in values {
@@ -181,7 +181,7 @@ impl Survey<'_> {
         squares && node.output_values().any(|square| self.wiring.readers(square).iter().any(sums))
     }
 
-    /// Whether a node needs a constant that would vanish, or a value that holds one. Notes its outputs if they do.
+    /// Whether a node depends on a constant that float16 would round to zero. Records the outputs that inherit it.
     fn tiny_constant(&mut self, node: &Node) -> Option<String> {
         let is_needed = |slot| match node.kind() {
             Kind::Weighted => slot < 2,

@@ -58,6 +58,8 @@ pub struct Plan {
     pub means: BTreeSet<NodeId>,
     /// Values whose scale must be one over a whole number.
     pub unit_fractions: BTreeSet<ValueId>,
+    /// Integer nodes whose kernel scales its result in fixed point, and so rounds twice.
+    pub rounds_twice: BTreeSet<NodeId>,
     /// Integer nodes whose kernel rounds a tie away from the code 0.
     pub ties_away: BTreeSet<NodeId>,
     /// The entries' inputs and outputs that become float16.
@@ -107,8 +109,6 @@ pub struct Layer {
     pub is_folded: bool,
     /// How its kernel rounds a float input at each inference.
     pub input_rounding: Option<Rounding>,
-    /// Its kernel scales the sums in fixed point, and so rounds twice.
-    pub rounds_twice: bool,
     /// The largest factor from sums to output codes that its kernel takes.
     pub largest_multiplier: Option<f32>,
 }

@@ -83,6 +83,9 @@ pub struct Target {
     /// Operators whose kernel rounds the reciprocal of its output's scale down to a whole number.
     #[serde(default)]
     pub whole_reciprocal: Vec<String>,
+    /// Operators of one input that bring its codes to their output's scale in fixed point, which rounds twice.
+    #[serde(default)]
+    pub rescales_twice: Vec<String>,
     /// Every axis of the inputs must have a fixed size.
     #[serde(default)]
     pub fixed_shapes: bool,

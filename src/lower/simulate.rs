@@ -7,7 +7,6 @@ use rayon::prelude::*;
 use super::edges::{self, Dialect, Draft};
 use super::half::to_half;
 use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ValueId};
-use crate::plan::weights::WeightParams;
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::Rounding;
 use crate::tensor::{DType, Tensor};
@@ -85,14 +84,18 @@ impl Simulator<'_> {
     /// The kernel multiplies a sum by a factor between 0.5 and 1 and rounds. It then shifts right and rounds again,
     /// with ties away from zero, so a value within half a unit of the first rounding below a tie goes up too.
     fn fixed_point_offsets(&self, node: &Node) -> Option<Tensor> {
-        self.plan.layers.get(&node.id).filter(|layer| layer.rounds_twice)?;
-        let input = self.quantization[self.plan.layer_input(node.id)?].scale;
+        self.plan.rounds_twice.get(&node.id)?;
+        let input = self.plan.layer_input(node.id).or_else(|| self.plan.reads.get(&(node.id, 0)).copied())?;
+        let input = self.quantization[input].scale;
         let output = self.quantization[*self.plan.stored.get(&node.output(0)?)?].scale;
-        let offset = |step: &WeightParams| {
-            let shift = -((step.scale * input / output).log2().floor() + 1.0);
+        let offset = |weight: f32| {
+            let shift = -((weight * input / output).log2().floor() + 1.0);
             if shift > 0.0 { output * (-shift - 1.0).exp2() } else { 0.0 }
         };
-        Some(Tensor::vector(self.quantization.weights[&node.id].steps.iter().map(offset).collect()))
+        Some(Tensor::vector(match self.quantization.weights.get(&node.id) {
+            Some(weights) => weights.steps.iter().map(|step| offset(step.scale)).collect(),
+            None => vec![offset(1.0)],
+        }))
     }
 }
 

@@ -140,6 +140,11 @@ impl Ties<'_> {
         } else if context.target.ties_away.contains(&node.op) {
             plan.ties_away.insert(node.id);
         }
+        let is_fixed_point = context.target.rescales_twice.contains(&node.op)
+            || context.target.rounds_twice && context.network.linear(node).is_some();
+        if is_fixed_point && !scheme.is_16_bit_integer() {
+            plan.rounds_twice.insert(node.id);
+        }
         // Padding with a constant brings in a value that the input's range need not hold.
         let brings_values =
             node.kind() == Kind::Mover && node.input_values().filter(|&v| context.network[v].is_f32()).count() > 1;

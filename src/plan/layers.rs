@@ -83,7 +83,6 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
         keeps_signs,
         is_folded,
         input_rounding,
-        rounds_twice: target.rounds_twice && has_8_bit_codes,
         largest_multiplier: target.largest_multiplier.filter(|_| has_8_bit_codes),
         linear,
     })

@@ -78,7 +78,10 @@ fn hide_float_layers(context: &Context<'_>, plan: &mut Plan) {
         let has_float_weights = plan.layers.get(&node.id).is_none_or(|layer| layer.is_folded);
         let reads_codes = plan.reads.contains_key(&(node.id, linear.input_slot))
             || successors(node.input(linear.input_slot), before).any(|value| plan.stored.contains_key(&value));
-        if has_float_weights && reads_codes && successors(node.output(0), after).any(is_quantized) {
+        // It would also move signed codes into the Reshape that it adds before a Gemm, and then refuse its own nodes.
+        let is_signed = context.requests.of(node).scheme.dtype() == DType::I8;
+        let is_reshaped = context.target.signed_branches_unfused && is_signed && node.is("MatMul");
+        if has_float_weights && reads_codes && (is_reshaped || successors(node.output(0), after).any(is_quantized)) {
             plan.copied_reads.insert((node.id, linear.input_slot));
         }
     }

@@ -161,7 +161,7 @@ def test_weights_only_dense_layers_run_in_the_float_networks_kernels(tmp_path):
     weights = {"w": matrix(8, 32), "b": normal(32), "v": matrix(32, 8), "u": kernel(8, 32)}
     model = onnx_model(f"g (float[1,4,8] x) => (float[1,8] y) {{ {nodes} }}", **weights, **CONSTANTS)
     trial = Trial(tmp_path, model, (1, 4, 8))
-    trial.run(activations="float")
+    trial.run(activations="float", channel_scaling=False)
     assert kernels(trial.result) == kernels(trial.source)
     assert FLOAT_KERNELS & kernels(trial.result).keys()
     assert 30 < sqnr_db(trial.outputs(trial.source), trial.outputs(trial.result)) < 60

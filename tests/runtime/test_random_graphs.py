@@ -12,7 +12,7 @@ import pytest
 import random_onnx
 import random_tflite
 from onnx_support import FLOAT_KERNELS, constants, kernels, session, sqnr_db, summary
-from tflite_runtimes import litert_outputs
+from tflite_runtimes import interpreter, litert_outputs
 
 CASES = int(os.environ.get("QUANTLINE_RANDOM_GRAPHS", 200))
 SAMPLES = 64
@@ -83,22 +83,24 @@ def quantize(folder, kind, shape, settings, seed):
     return evaluation, summary("net.toml", "--threads=1", cwd=folder)
 
 
-def assert_as_simulated(reported, expected, runs, settings):
+def assert_as_simulated(reported, names, expected, runs, settings):
     """`runs` has the outputs for each set of kernels that the runtime may choose from."""
     # On a CPU, both runtimes compute half operators in float32 and skip the roundings between them.
     may_be_better = "Float16" in settings
-    for output, floats, *results in zip(reported["accuracy"]["outputs"], expected, *runs, strict=True):
+    # The summary leaves out the outputs that nothing has changed.
+    figures = {output["name"]: output["sqnr_db"] for output in (reported["accuracy"] or {"outputs": []})["outputs"]}
+    for name, floats, *results in zip(names, expected, *runs, strict=True):
         assert results[0].shape == floats.shape
         if np.abs(floats).max() < 1e-6:
             # Branches can cancel, and silence has no signal-to-noise ratio.
-            assert np.abs(results[0]).max() < 0.5, output["name"]
+            assert np.abs(results[0]).max() < 0.5, name
             continue
-        simulated = min(output["sqnr_db"], EXACT_DB)
+        simulated = min(figures.get(name, EXACT_DB), EXACT_DB)
         default, *others = (min(sqnr_db(floats, result), EXACT_DB) for result in results)
         # Kernels break ties in different ways. Where that sets them over 1 dB apart, no simulation can match them all.
         candidates = [default, *(other for other in others if abs(other - default) > 1)]
         real = min(candidates, key=lambda candidate: abs(candidate - simulated))
-        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=1), output["name"]
+        assert simulated == pytest.approx(min(real, simulated) if may_be_better else real, abs=1), name
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -113,7 +115,7 @@ def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
     if reported["integer_share"] == 1 and "QAsymmU8" in settings:
         assert not FLOAT_KERNELS & kernels(tmp_path / "out.onnx").keys()
     expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
-    assert_as_simulated(reported, expected, [actual], settings)
+    assert_as_simulated(reported, [output.name for output in model.graph.output], expected, [actual], settings)
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -125,4 +127,5 @@ def test_tflite_result_runs_as_simulated(seed, tmp_path):
     samples, reported = quantize(tmp_path, "tflite", shape, settings, seed)
     expected = litert_outputs(tmp_path / "float.tflite", samples[:, None])
     runs = [litert_outputs(tmp_path / "out.tflite", samples[:, None], kernels) for kernels in ("default", "builtin")]
-    assert_as_simulated(reported, expected, runs, settings)
+    names = [output["name"] for output in interpreter(tmp_path / "float.tflite").get_output_details()]
+    assert_as_simulated(reported, names, expected, runs, settings)

@@ -31,6 +31,9 @@ MODES = {
 # LiteRT's reference kernels lack these, or give other results than its usual ones.
 NO_REFERENCE = {"elu", "tile", "depth_to_space", "sum", "local_response"}
 LAYERS = ["conv_same", "conv_dilated", "depthwise", "depthwise_multiplied", "dense_flattening", "dense_rows"]
+WEIGHTED = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "EMBEDDING_LOOKUP"}
+# No operator of these runs in an integer kernel.
+FLOAT_ONLY = {"cos", "neg", "sin", "square", "div", "local_response", "cumsum", "l2_pool", "top_two", "masked_softmax"}
 # What every device runs.
 COMMON = [
     *LAYERS,
@@ -44,7 +47,7 @@ def prepare(folder, content, samples=None, tables=""):
     np.savez(folder / "samples.npz", **(samples or {"x": SAMPLES}))
     (folder / "net.toml").write_text(
         'network.path = "float.tflite"\nexport.path = "out.tflite"\naccuracy.min-sqnr-db = -inf\n'
-        + (tables or '[[calibration]]\narrays = "samples.npz"\n')
+        + (tables or '[[calibration]]\narrays = "samples.npz"\n[[evaluation]]\narrays = "samples.npz"\n')
     )
     return folder / "float.tflite"
 
@@ -81,8 +84,16 @@ def test_float_execution_matches_litert(tmp_path, case):
     assert float_error(tmp_path, source, SAMPLES)[0] < 1e-4
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("case", CASES)
+def has_work(case, mode):
+    """Whether a mode finds something to quantize in a case. Where it does not, the run is refused."""
+    if mode in ("runtime", "weights"):
+        names = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+        used = {names[code.builtinCode] for code in network(CASES[case]).model.operatorCodes}
+        return case == "table_gather" or bool(used & WEIGHTED)
+    return case not in FLOAT_ONLY or mode == "float16" or INTEGER_ENDS in MODES[mode][0]
+
+
+@pytest.mark.parametrize(("case", "mode"), [(case, mode) for case in CASES for mode in MODES if has_work(case, mode)])
 def test_operators_run_quantized_on_litert(tmp_path, case, mode):
     settings, least_db = MODES[mode]
     expected = litert(prepare(tmp_path, network(CASES[case]).file()), SAMPLES)
@@ -120,7 +131,7 @@ def test_xnnpack_loads_a_layer_with_a_steep_channel(tmp_path):
 def test_a_global_average_gets_a_scale_of_its_own(tmp_path):
     """Its input's scale is about seven times too coarse for the average of 48 values."""
     expected = litert(prepare(tmp_path, network(CASES["global_pool"]).file()), SAMPLES)
-    result = run(tmp_path, INT8)
+    result = run(tmp_path, INT8, "quantize.effort=fast")
     assert operators(result) == ["QUANTIZE", "MEAN", "DEQUANTIZE"]
     assert sqnr_db(expected, litert(result, SAMPLES)) > 35
 

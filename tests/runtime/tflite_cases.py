@@ -176,7 +176,7 @@ def body(g, build):
 
 def branches(g, x):
     peak = g.op("REDUCE_MAX", [x, ints([1, 2, 3])], [1], options("Reducer"))
-    condition = g.op("GREATER", [peak, np.array([2.9], np.float32)], [1], dtype=bool)
+    condition = g.op("GREATER", [peak, np.array([3.35], np.float32)], [1], dtype=bool)
     table = options("If", thenSubgraphIndex=body(g, mixed), elseSubgraphIndex=body(g, single("TANH")))
     return g.op("IF", [condition, x], IMAGE, table)
 

@@ -12,7 +12,7 @@ mod split;
 mod sums;
 mod tensor_errors;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -28,6 +28,7 @@ use crate::tensor::Tensor;
 pub use criteria::{Check, Demand};
 use kind::Evidence;
 pub use kind::Judged;
+pub use labels::UnknownClass;
 pub use metric::{Accuracy, Figure, Metric, OutputAccuracy, SampleSource, Unit, decibels};
 pub use reference::Reference;
 pub use rules::{Rule, rules};
@@ -182,7 +183,7 @@ impl Judge {
     /// `looks` counts the results that have been compared on the same samples, this one included.
     pub fn verdict(&self, comparison: &Comparison, looks: usize) -> Result<Verdict> {
         let mut verdict = Verdict { outputs: Vec::new(), checks: Vec::new(), notes: Vec::new() };
-        let mut measured = Vec::new();
+        let (mut measured, is_changed) = (Vec::new(), !comparison.outputs.values().all(Sums::is_exact));
         for (output, sums) in
             comparison.outputs.iter().map(|(key, sums)| (&self.outputs[key], sums)).filter(|(_, sums)| sums.samples > 0)
         {
@@ -192,8 +193,11 @@ impl Judge {
             }
             verdict.notes.extend(labels::one_class_note(name, sums));
             measured.extend(figures.iter().map(|figure| (output.value, figure.metric)));
-            // Ids that all agree are a finding. Floats that are all the same were never touched.
-            let is_touched = output.kind == OutputKind::Ids && !self.reference.float.has_selections();
+            // Ids that all agree although their scores moved are a finding. Floats that are all the same were never touched.
+            let is_touched = output.kind == OutputKind::Ids
+                && output.depends_on_floats
+                && is_changed
+                && !self.reference.float.has_selections();
             if sums.is_exact() && !is_touched {
                 continue;
             }
@@ -218,7 +222,12 @@ impl Judge {
                     .filter_map(check)
                     .map(|check| check.margin_db)
                     .fold(metric::MOST_DECIBELS, f64::min),
-                figures: figures.clone(),
+                // Without any noise there is no ratio to give.
+                figures: figures
+                    .iter()
+                    .copied()
+                    .filter(|one| !sums.is_exact() || one.metric == Metric::Agreement)
+                    .collect(),
             });
         }
         refuse_unmeasured(&self.rules, &measured)?;

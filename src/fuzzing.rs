@@ -4,9 +4,11 @@ use std::path::Path;
 
 use crate::cache::Cache;
 use crate::data::{Dataset, Source};
-use crate::format;
+use crate::error::Result;
+use crate::format::{self, Encoded};
 use crate::ir::{Builder, Network};
 use crate::progress::Unwatched;
+use crate::recipe::RecipeFile;
 use crate::report::{diff::Diff, snapshot::Snapshot};
 use crate::sample::{Sample, Samples};
 use crate::settings::{Effort, Settings, Strategy};
@@ -57,6 +59,18 @@ pub fn snapshot(bytes: &[u8]) {
     }
 }
 
+/// Reads the bytes as what a recipe holds behind its checksum, and builds the example network from that.
+pub fn recipe(bytes: &[u8]) {
+    _ = build_example(bytes);
+}
+
+fn build_example(content: &[u8]) -> Result<Encoded> {
+    let file = RecipeFile::decode(&RecipeFile::wrap(content), "given", 0)?;
+    let network = format::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("pipelines/fashion/fashion.onnx"))?;
+    let artifact = stages::optimize_with(network, &Settings::default(), file.folded)?.build(file.recipe)?;
+    format::encode(&artifact.network, "side")
+}
+
 fn small_sample(network: &Network) -> Option<Vec<Sample>> {
     let ramp = |&input: &_| {
         let value: &crate::ir::Value = &network[input];
@@ -88,11 +102,23 @@ fn quantize(network: Network) {
 mod tests {
     use super::*;
 
+    #[test]
+    fn the_recipe_targets_seed_builds() {
+        let frozen = RecipeFile::decode(include_bytes!("../tests/fixtures/version-1.recipe"), "frozen", 0).unwrap();
+        assert!(build_example(&frozen.content()).is_ok() && build_example(&[]).is_err());
+    }
+
     /// `fuzz/findings/TARGET/` holds the inputs that once crashed a target.
     #[test]
     fn findings_cause_no_panic() {
         let findings = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/findings");
-        let targets = [("onnx", onnx as fn(&[u8])), ("tflite", tflite), ("tensors", tensors), ("snapshot", snapshot)];
+        let targets = [
+            ("onnx", onnx as fn(&[u8])),
+            ("tflite", tflite),
+            ("tensors", tensors),
+            ("snapshot", snapshot),
+            ("recipe", recipe),
+        ];
         let mut tried = 0;
         for (name, target) in targets {
             for file in std::fs::read_dir(findings.join(name)).into_iter().flatten() {

@@ -10,7 +10,7 @@ use ndarray::{ArrayView, Dimension};
 use crate::cache::Cache;
 use crate::calibrate::{Cut, Runnable, SampleRun, Statistics, Wanted, observe, refuse_non_finite};
 use crate::error::{Error, ErrorKind, Result, nearest};
-use crate::evaluate::Accuracy;
+use crate::evaluate::{Accuracy, UnknownClass};
 use crate::ir::ValueId;
 use crate::plan::ranges;
 use crate::progress::{Progress, Unwatched};
@@ -139,8 +139,14 @@ impl Quantizer {
         Ok(())
     }
 
-    /// If the float network fails on some sample, removes the first such and returns that failure in place of `error`.
+    /// Removes the first sample that has an unknown label or on which the float network fails, and returns that failure
+    /// in place of `error`.
     fn without_failing_sample(&mut self, error: Error) -> Error {
+        if let Some(unknown) = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<UnknownClass>())
+        {
+            self.evaluation.remove(&unknown.sample);
+            return error;
+        }
         let network = &self.optimized.network;
         let Some(Ok(float)) = (error.kind() == ErrorKind::Samples).then(|| Runnable::new(network, &Cut::of(network)))
         else {

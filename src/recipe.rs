@@ -56,6 +56,11 @@ impl Recipe {
     pub fn plan(&self, basis: Basis<'_>) -> Result<Planned> {
         let (transformed, mut constraints) =
             (Transformed::new(basis.network, &self.transforms)?, self.constraints.clone());
+        if let Some(bits) =
+            constraints.adjusted.values().filter_map(|own| own.weight_bits).find(|bits| ![4, 8].contains(bits))
+        {
+            bail!("it asks for weights of {bits} bits");
+        }
         let in_floats = |&node| (node, Adjustment::to_scheme(Scheme::Float32, "channel scaling added it"));
         constraints.adjusted.extend(transformed.float_nodes.iter().map(in_floats));
         Ok(Planned { plan: Plan::new(&transformed.network, basis.settings, basis.target, &constraints)?, transformed })

@@ -27,6 +27,8 @@ pub struct Judged {
     pub is_labelled: bool,
     /// Whether its scores decide an integer output.
     pub decides_ids: bool,
+    /// Whether it is computed from floats, so that quantization can change it.
+    pub depends_on_floats: bool,
     /// One for each axis that may hold its channels; never empty.
     pub profiles: Vec<Profile>,
     /// Of its values after a sigmoid, where those count or might.
@@ -64,6 +66,18 @@ impl Evidence<'_> {
             pending.extend(writer.into_iter().flat_map(Node::input_values));
         }
         Traits { is_rectified: self.origin().is_some_and(|node| node.kind() == Kind::Clamp), has_probabilities }
+    }
+
+    fn depends_on_floats(&self) -> bool {
+        let (mut pending, mut seen) = (vec![self.value], HashSet::new());
+        while let Some(value) = pending.pop() {
+            let writer = self.wiring.writer(value).filter(|node| node.kind() != Kind::Shape && seen.insert(node.id));
+            if self.network[value].is_f32() || writer.is_some_and(|node| node.bodies().next().is_some()) {
+                return true;
+            }
+            pending.extend(writer.into_iter().flat_map(Node::input_values));
+        }
+        false
     }
 
     fn shape(&self) -> &[usize] {
@@ -207,6 +221,7 @@ impl Evidence<'_> {
             limits,
             is_labelled: expects_classes && kind == OutputKind::Classes && self.row_axis().is_some(),
             decides_ids: self.top_class_reader().is_some(),
+            depends_on_floats: self.depends_on_floats(),
             after_sigmoid: (kind == OutputKind::Logits || may_be_logits)
                 .then(|| self.profile(None, sigmoid, probabilities)),
             profiles,

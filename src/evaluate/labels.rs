@@ -7,6 +7,24 @@ use crate::error::{Error, Result};
 /// With fewer samples, a sound network can look like a broken one.
 const LEAST_SAMPLES: f64 = 20.0;
 
+/// A sample whose label is none of an output's classes.
+#[derive(Debug)]
+pub struct UnknownClass {
+    pub sample: String,
+    pub label: i64,
+    pub output: String,
+    pub classes: usize,
+}
+
+impl std::fmt::Display for UnknownClass {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { sample, label, output, classes } = self;
+        write!(f, "the sample {sample} has the label {label}, but the output `{output}` has {classes} classes")
+    }
+}
+
+impl std::error::Error for UnknownClass {}
+
 /// Fails if the float network is right no more often than guessing with its own and the labels' frequencies would be.
 pub fn refuse_chance(name: &str, sums: &Sums, figures: &[Figure]) -> Result<()> {
     let Some(top1) = figures.iter().find(|figure| figure.metric == Metric::FloatTop1) else { return Ok(()) };

@@ -6,6 +6,7 @@ use itertools::{Itertools, izip};
 
 use super::criteria::CHANNEL_FLOOR_DB;
 use super::kind::{Judged, sigmoid};
+use super::labels::UnknownClass;
 use super::metric::{Figure, Metric, Ratio, decibels};
 use super::profile::{Profile, rows};
 use crate::calibrate::Tokens;
@@ -159,13 +160,10 @@ impl Sums {
             return Ok(());
         };
         let Some(label) = usize::try_from(label).ok().filter(|&label| label < float.len()) else {
-            let (name, classes) = (&output.name, float.len());
-            return Err(Error::new(format!(
-                "the sample {} has the label {label}, but the output `{name}` has {classes} classes",
-                sample.name
-            ))
-            .with_help(format!("count labels from 0 to {}, in the order of the network's scores", classes - 1))
-            .at_key("evaluation"));
+            let (sample, output, classes) = (sample.name.clone(), output.name.clone(), float.len());
+            return Err(Error::caused_by(UnknownClass { sample, label, output, classes })
+                .with_help(format!("count labels from 0 to {}, in the order of the network's scores", classes - 1))
+                .at_key("evaluation"));
         };
         let [float, quantized] = [float, quantized].map(|scores| f64::from(top_class(scores, None) == label));
         self.classes.entry(label).or_default()[1] += 1.0;

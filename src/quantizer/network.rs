@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ndarray::{ArrayView, Dimension};
 
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result};
 use crate::ir::{self, Builder, ValueId};
 use crate::tensor::{DType, Element, Tensor};
 use crate::{format, output};
@@ -19,7 +19,7 @@ pub struct Network(pub(super) ir::Network);
 impl Network {
     /// Reads an ONNX or TFLite file. It is mapped, so it must not change while the network is in use.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        format::load(path.as_ref()).map(Self).map_err(|error| error.of_kind(crate::ErrorKind::Network))
+        format::load(path.as_ref()).map(Self).map_err(|error| error.of_kind(ErrorKind::Network))
     }
 
     /// Writes the network. The file appears whole or not at all.
@@ -88,15 +88,17 @@ impl NetworkBuilder {
     /// Ends the network at these outputs.
     pub fn finish(self, outputs: &[TensorId]) -> Result<Network> {
         let mut network = self.0.finish(&outputs.iter().map(|output| output.0).collect::<Vec<_>>());
+        let refuse = |message: String| Err(Error::new(message).of_kind(ErrorKind::Network));
         let reads_ahead = |node: &ir::Node| node.input_values().any(|input| Some(input) >= node.output(0));
         if outputs.iter().any(|output| output.0.0 >= network.values.len()) || network.nodes().any(reads_ahead) {
-            bail!("a tensor from another builder is in use");
+            return refuse("a tensor from another builder is in use".to_owned());
         }
         format::onnx::infer_types(&mut network);
         match network.main().outputs.iter().find(|&&output| network[output].dtype.is_none()) {
-            Some(&output) => {
-                bail!("the type of the output `{}` cannot be told: check its operator's name", network[output].name)
-            }
+            Some(&output) => refuse(format!(
+                "the type of the output `{}` cannot be told: check its operator's name",
+                network[output].name
+            )),
             None => Ok(Network(network)),
         }
     }

@@ -6,12 +6,18 @@ use crate::project::{Project, SMALL_PIPELINE};
 fn run_sums_up_on_standard_output_alone() {
     let project = Project::small();
     let ran = project.quantline(&["run", "a.toml"]).exits(0).prints("108 kB → ").prints("probabilities: SQNR");
-    let ran = ran.prints("not held out").prints("(load ").prints(", quantize ");
+    let ran = ran.prints("held out of calibration").prints("(load ").prints(", quantize ");
     assert_eq!((ran.stderr.as_str(), ran.stdout.contains('\x1b')), ("", false));
-    assert_eq!(Vec::from_iter(project.files().keys()), ["a.snap", "a.toml", "net.onnx", "out/a.onnx", "samples.npz"]);
+    assert_eq!(
+        Vec::from_iter(project.files().keys()),
+        ["a.recipe", "a.snap", "a.toml", "net.onnx", "out/a.onnx", "samples.npz"]
+    );
 
-    let held_out = r#"evaluation=[{ arrays = "samples.npz", labels = "labels" }]"#;
-    project.quantline(&["run", "a.toml", "--set", held_out]).exits(0).prints("on 128 held-out samples").prints("top-1");
+    project.write("other.npz", Project::examples().bytes("fashion/evaluation.npz"));
+    for (file, judged) in [("other", "on 256 held-out samples"), ("samples", "128 evaluation samples, not held out")] {
+        let evaluation = format!(r#"evaluation=[{{ arrays = "{file}.npz", labels = "labels" }}]"#);
+        project.quantline(&["run", "a.toml", "--set", &evaluation]).exits(0).prints(judged).prints("top-1");
+    }
     let without_data = ["--set", "calibration=[]", "--set", "quantize.activations=float"];
     project.quantline(&[&["run", "a.toml"], &without_data[..]].concat()).exits(0).prints("not measured");
 }
@@ -22,7 +28,7 @@ fn json_tells_of_every_pipeline() {
     let results = project.quantline(&["run", "a.toml", "absent.toml", "--json"]).exits(2).json();
     assert_eq!([&results[0]["status"], &results[1]["status"]], ["written", "failed"]);
     assert_eq!(results[0]["bytes"]["after"], project.bytes("out/a.onnx").len());
-    assert_eq!(results[0]["accuracy"]["held_out"], false);
+    assert_eq!(results[0]["accuracy"]["held_out"], true);
     assert!(results[1]["error"]["message"].as_str().unwrap().contains("absent.toml"));
 }
 
@@ -49,6 +55,23 @@ fn plan_reads_no_samples_and_gives_reasons() {
     let dense = plan["nodes"].as_array().unwrap().iter().find(|node| node["op"] == "Gemm").unwrap();
     assert_eq!(dense["compute"], "Float32");
     assert!(!project.cache().exists() && !project.path("out").exists());
+}
+
+#[test]
+fn a_tiny_layer_is_planned_in_float_kernels_and_wide_convolutions_in_integer_ones() {
+    let project = Project::empty();
+    project.write("a.toml", "network.path = 'net.onnx'\nexport.path = 'out.onnx'");
+    for (channels, size, layers, least, most) in [(2, 3, 1, 0.0, 0.0), (128, 40, 6, 0.8, 1.0)] {
+        let mut builder = quantline::NetworkBuilder::default();
+        let mut map = builder.input("x", &[1, channels, size, size]);
+        for index in 0..layers {
+            let weights = builder.constant("w", ndarray::Array4::from_elem((channels, channels, 3, 3), 0.1f32).view());
+            map = builder.node(&format!("conv{index}"), "Conv", &[map, weights], &[]);
+        }
+        builder.finish(&[map]).unwrap().save(project.path("net.onnx")).unwrap();
+        let plan = project.quantline(&["plan", "a.toml", "--json"]).exits(0).json();
+        assert!((least..=most).contains(&plan["integer_share"].as_f64().unwrap()), "{plan}");
+    }
 }
 
 #[test]
@@ -82,7 +105,7 @@ fn schema_completions_and_help_print() {
     let project = Project::empty();
     assert!(project.quantline(&["schema"]).exits(0).json()["properties"]["network"].is_object());
     project.quantline(&["completions", "bash"]).exits(0).prints("--no-cache");
-    for command in ["init", "plan", "run", "check", "diff", "inspect", "schema", "completions"] {
+    for command in ["init", "plan", "run", "build", "check", "diff", "inspect", "schema", "completions"] {
         project.quantline(&[command, "--help"]).exits(0).prints(&format!("quantline {command} ")).prints("Example");
     }
     project.quantline(&["run"]).exits(2);

@@ -19,6 +19,8 @@ fn an_output_that_is_an_input_or_another_output_is_refused() {
         ("export.report=samples.npz", "which is an input"),
         ("export.report=./a.snap", "the same file"),
         ("export.snapshot=out/a.onnx", "the same file"),
+        ("export.recipe=samples.npz", "which is an input"),
+        ("export.recipe=a.snap", "the same file"),
         ("export.report=..", "is a folder"),
     ] {
         project.quantline(&["run", "a.toml", "--set", setting]).exits(2).complains(cause);
@@ -49,7 +51,7 @@ fn rival_runs_leave_the_files_of_one_of_them() {
         }
         let winner = networks.iter().position(|network| *network == project.bytes("out/a.onnx")).unwrap();
         project.quantline(&["check", "a.toml", "--set", settings[winner]]).exits(0);
-        assert_eq!(project.files().len(), 5);
+        assert_eq!(project.files().len(), 6);
     }
 }
 

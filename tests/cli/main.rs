@@ -19,6 +19,6 @@ mod examples;
 mod faults;
 mod init;
 mod input;
-
+mod recipe;
 mod review;
 mod tflite;

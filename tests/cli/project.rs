@@ -9,6 +9,7 @@ pub const SMALL_PIPELINE: &str = r#"
 network.path = "net.onnx"
 calibration = [{ arrays = "samples.npz" }]
 quantize.effort = "fast"
+quantize.integer = "everywhere"
 export.path = "out/a.onnx"
 "#;
 

@@ -106,11 +106,11 @@ fn run_repairs_a_damaged_snapshot_but_leaves_a_newer_one() {
     project.quantline(&["run", "a.toml"]).exits(0);
     assert_eq!(project.read("a.snap"), whole);
 
-    project.patch("a.snap", "snapshot 1", "snapshot 2");
+    project.patch("a.snap", "snapshot 2", "snapshot 3");
     for command in ["check", "run"] {
         project.quantline(&[command, "a.toml"]).exits(2).complains("newer quantline");
     }
-    assert!(project.read("a.snap").starts_with("quantline snapshot 2"));
+    assert!(project.read("a.snap").starts_with("quantline snapshot 3"));
 }
 
 #[test]

@@ -2,4 +2,5 @@
 
 mod layers;
 mod quantizer;
+mod samples;
 mod schemes;

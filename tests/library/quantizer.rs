@@ -1,7 +1,7 @@
 //! Overriding, refining and exporting, on networks built in code.
 
 use ndarray::{Array2, array, aview2};
-use quantline::settings::{Effort, Quantize, Strategy};
+use quantline::settings::{Effort, Integer, Quantize, Strategy};
 use quantline::{Attribute, Input, Network, NetworkBuilder, Quantizer, Range, Settings};
 
 const SAMPLES: [[f32; 3]; 3] = [[1.0, -2.0, 0.5], [3.0, 0.25, -1.0], [-0.5, 1.5, 2.0]];
@@ -127,7 +127,7 @@ fn a_ruined_network_is_not_exported() {
     assert!(quantizer.export().is_err());
 }
 
-/// Three dense layers with correlated inputs and channels of very unlike size.
+/// Three dense layers with correlated inputs and channels of very unlike size, judged on samples of their own.
 fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
     let mut rng = fastrand::Rng::with_seed(7);
     let mut random = |rows, columns| Array2::from_shape_fn((rows, columns), |_| rng.f32() + rng.f32() - 1.0);
@@ -142,6 +142,7 @@ fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
     }
     let mut settings = Settings::default();
     settings.quantize.effort = Effort::Fast;
+    settings.quantize.integer = Some(Integer::Everywhere);
     settings.accuracy.min_sqnr_db = Some(f64::NEG_INFINITY);
     change(&mut settings);
     let mut quantizer = Quantizer::new(builder.finish(&[tensor]).unwrap(), &settings).unwrap();
@@ -149,7 +150,12 @@ fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
     for _ in 0..100 {
         quantizer.refine([Input::new("x", (random(16, 6).dot(&mixing) + 0.5).view())]).unwrap();
     }
-    quantizer.export().unwrap().accuracy().unwrap().outputs[0].sqnr_db
+    for _ in 0..300 {
+        quantizer.evaluate([Input::new("x", (random(16, 6).dot(&mixing) + 0.5).view())], None).unwrap();
+    }
+    let accuracy = quantizer.export().unwrap().accuracy().unwrap().clone();
+    assert!(accuracy.held_out && accuracy.samples == 300);
+    accuracy.outputs[0].sqnr_db
 }
 
 #[test]

@@ -35,8 +35,10 @@ def example(tmp_path_factory):
     folder = shutil.copytree(PIPELINES, tmp_path_factory.mktemp("examples") / "pipelines")
 
     @functools.cache
-    def run(name):
-        return folder / "out" / f"{name}.onnx", summary(f"{name}.toml", cwd=folder)
+    def run(name, integer=None):
+        path = folder / "out" / f"{name}-{integer}.onnx"
+        settings = [f"--set=export.path={path}", *([f"--set=quantize.integer={integer}"] if integer else [])]
+        return path, summary(f"{name}.toml", *settings, cwd=folder)
 
     return run
 
@@ -77,7 +79,7 @@ def test_simulation_is_within_a_decibel_of_onnx_runtime(example, name):
 
 @pytest.mark.parametrize("name", INTEGER)
 def test_every_layer_fuses_to_an_integer_kernel(example, name):
-    path, reported = example(name)
+    path, reported = example(name, "everywhere")
     fused = kernels(path)
     assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QGemm"]) == (5, 1, 1), fused
     assert not FLOAT_KERNELS & fused.keys()
@@ -91,7 +93,7 @@ def test_signed_activations_fuse_where_arm_kernels_are_allowed(example):
 
 
 def test_overrides_reach_the_network(example):
-    path, _ = example("overrides")
+    path, _ = example("overrides", "everywhere")
     graph = onnx.load(path).graph
     stored, writers = constants(graph), {node.output[0]: node for node in graph.node}
     depthwise = next(node for node in graph.node if attribute(node, "group", 1) > 1)
@@ -114,7 +116,7 @@ def test_openvino_runs_its_target_in_integers(example, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
     from openvino import Core
 
-    path, reported = example("openvino")
+    path, reported = example("openvino", "everywhere")
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
     network = Core().compile_model(path, "CPU", settings)
     actual = np.concatenate([network(image[None])[0] for image in IMAGES])

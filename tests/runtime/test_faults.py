@@ -21,7 +21,8 @@ from onnx_support import (
 from small_case import FLOAT, Case, node, normal, value, weight
 
 HALF = "--set=quantize.scheme=Float16"
-
+# Left to itself, a convolution before a float output stays in a float kernel, so that the output is not rounded.
+ALL_CONVOLUTIONS = '--set=override=[{ op = "Conv", scheme = "%s" }]'
 
 IMAGES = normal(0, 32, 8, 8, 8)
 ROWS = normal(0, 64, 32)
@@ -115,7 +116,7 @@ def test_convolutions_do_not_saturate(case, channels, effort):
 
 
 def test_a_residual_block_fuses(case):
-    residual(case).run()
+    residual(case).run(ALL_CONVOLUTIONS % "QAsymmU8")
     fused = kernels(case.result)
     assert fused["QLinearConv"] == 2
     assert not FLOAT_KERNELS & fused.keys()
@@ -123,10 +124,12 @@ def test_a_residual_block_fuses(case):
 
 
 def test_signed_activations_say_what_will_not_fuse(case):
-    reported = residual(case).run("--set=quantize.scheme=QAsymmS8")
+    reported = residual(case).run("--set=quantize.scheme=QAsymmS8", ALL_CONVOLUTIONS % "QAsymmS8")
     assert case.db() > 28
-    if FLOAT_KERNELS & kernels(case.result).keys():
-        assert reported["integer_share"] < 1 or any("float" in note for note in reported["notes"]), reported
+    # Both layers touch the tensor with two readers, which ONNX Runtime does not turn into unsigned codes.
+    assert not kernels(case.result)["QLinearConv"]
+    assert reported["integer_share"] == 0
+    assert any("2 of the layers in float kernels" in note for note in reported["notes"]), reported["notes"]
 
 
 def test_runtime_ranges_leave_convolutions_out(case):
@@ -153,7 +156,7 @@ def test_an_old_opset_is_converted(case, opset):
     ]
     stored = {"w": weight(1, 8, 8, 3, 3), "v": weight(2, 4, 8, 3, 3)}
     stored |= {"low": np.float32(-1), "high": np.float32(2)} if opset >= 11 else {}
-    case.write(nodes, stored, IMAGES, opset).run()
+    case.write(nodes, stored, IMAGES, opset).run(ALL_CONVOLUTIONS % "QAsymmU8")
     assert case.db() > 22
     assert kernels(case.result)["QLinearConv"] == 2
 
@@ -315,7 +318,7 @@ def half_extremes(case):
     inferred = onnx.shape_inference.infer_shapes(onnx.load(case.result)).graph.value_info
     halves = {found.name for found in inferred if found.type.tensor_type.elem_type == TensorProto.FLOAT16}
     model = onnx.load(case.source)
-    names = [name for layer in model.graph.node for name in layer.output if name in halves and name != "y"]
+    names = [name for layer in model.graph.node for name in layer.output if f"{name}_half" in halves and name != "y"]
     model.graph.output.extend(value(name, None) for name in names)
     results = session(model.SerializeToString()).run(names, {"x": case.samples["x"][:1]})
     return {name: np.abs(result).max() for name, result in zip(names, results, strict=True)}
@@ -422,7 +425,7 @@ def test_a_batch_norm_after_a_concatenation_keeps_its_small_gains(case):
     nodes += [node("BatchNormalization", "both gain zeros zeros ones", "normed"), node("Conv", "normed v", "y")]
     gain, v = np.float32([300] + [1] * 15), weight(2, 8, 16, 1, 1)
     stored = {"w": weight(1, 8, 8, 1, 1), "v": v / gain[:, None, None], "gain": gain}
-    case.write(nodes, {**stored, "zeros": 0 * gain, "ones": gain / gain}, IMAGES).run()
+    case.write(nodes, {**stored, "zeros": 0 * gain, "ones": gain / gain}, IMAGES).run(ALL_CONVOLUTIONS % "QAsymmU8")
     assert case.db() > 30
     assert kernels(case.result)["QLinearConv"] == 3
 

@@ -24,13 +24,26 @@ def test_outliers_of_a_layer_norm_bypass_the_layer_beside_a_residual(case):
     assert case.db({"x": normal(3, 8, 8, 256)}) > 35
 
 
+def unseen_db(case, samples, refit, *settings):
+    """Without a search, which would make up for a poorer result."""
+    case.run(
+        "--set=quantize.effort=best", f"--set=quantize.refit={refit}", "--set=accuracy.min-sqnr-db=-inf", *settings
+    )
+    return case.db({"x": samples})
+
+
+def test_refit_averages_away_the_rounding_of_redundant_features(case):
+    """The 64 features have 4 causes. The layer reads mostly other directions, which hold nothing but rounding noise."""
+    mixing = normal(1, 4, 64)
+    case.write([node("MatMul", "x w", "y")], {"w": weight(2, 64, 64)}, normal(0, 64, 256, 4) @ mixing)
+    unseen = normal(3, 4, 256, 4) @ mixing
+    coarse = '--set=override=[{ input = "x", range = [-250, 250] }]'
+    assert unseen_db(case, unseen, "true", coarse) > unseen_db(case, unseen, "false", coarse) + 4
+
+
 def test_refit_does_not_fit_the_noise_of_few_samples(case):
     nodes = [node("MatMul", f"h{index} w{index}".replace("h0", "x"), f"h{index + 1}") for index in range(8)]
     stored = {f"w{index}": np.linalg.qr(normal(index, 64, 64))[0] for index in range(8)}
     case.write([*nodes, node("Tanh", "h8", "y")], stored, normal(9, 96, 64))
-
-    def unseen_db(refit):
-        case.run("--set=quantize.effort=best", f"--set=quantize.refit={refit}")
-        return case.db({"x": normal(10, 512, 64)})
-
-    assert unseen_db("true") > unseen_db("false") - 0.2
+    unseen = normal(10, 512, 64)
+    assert unseen_db(case, unseen, "true") > unseen_db(case, unseen, "false") - 0.2

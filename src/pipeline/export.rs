@@ -24,12 +24,13 @@ pub fn earlier_snapshot(pipeline: &Pipeline) -> Result<Result<Snapshot>> {
 }
 
 fn refuse_other_snapshot(pipeline: &Pipeline, recipe: &RecipeFile, snapshot: &Snapshot) -> Result<()> {
-    if snapshot.network_hash() == Some(&recipe.network_hash) {
-        return Ok(());
-    }
+    if snapshot.network_hash() == Some(&recipe.network_hash) { Ok(()) } else { Err(other_snapshot(pipeline)) }
+}
+
+fn other_snapshot(pipeline: &Pipeline) -> Error {
     let [recipe, snapshot] = [&pipeline.export.recipe, &pipeline.export.snapshot].map(|path| path.display());
-    Err(Error::new(format!("the recipe {recipe} makes another network than the snapshot {snapshot} describes"))
-        .with_help(rebuild::run_again(pipeline)))
+    Error::new(format!("the recipe {recipe} makes another network than the snapshot {snapshot} describes"))
+        .with_help(rebuild::run_again(pipeline))
 }
 
 /// The network of a recipe that belongs to this snapshot and pipeline. `None` where that is the one just computed.
@@ -43,7 +44,13 @@ fn recorded_network(
     refuse_other_snapshot(pipeline, recipe, snapshot)?;
     let is_same = RecipeFile { sources: computed.recipe.sources.clone(), ..recipe.clone() }.content()
         == computed.recipe.content();
-    (!is_same).then(|| Ok(rebuild::rebuild(pipeline, loaded, recipe)?.files)).transpose()
+    if is_same {
+        return Ok(None);
+    }
+    // A merge can bring the hash of one run into the snapshot of another, so decisions and scales must agree too.
+    let rebuilt = rebuild::rebuild(pipeline, loaded, recipe)?;
+    let [described, made] = [snapshot.clone(), Snapshot::of(&rebuilt.record)?].map(Snapshot::without_measurements);
+    if made.matches(&described) { Ok(Some(rebuilt.files)) } else { Err(other_snapshot(pipeline)) }
 }
 
 fn refuse_other_network(pipeline: &Pipeline, files: &NetworkFiles) -> Result<()> {

@@ -1,9 +1,13 @@
 //! The recipe: `build` without samples, and what `run` and `check` do with it.
 
 use std::fs;
+use std::io::Read;
 
-use crate::project::Project;
+use flate2::read::{DeflateDecoder, DeflateEncoder};
 
+use crate::project::{Project, SMALL_PIPELINE};
+
+const HEADER: &[u8] = b"quantline recipe 1\n\0";
 const PER_TENSOR: &str = "quantize.granularity=tensor";
 
 fn recorded() -> Project {
@@ -34,7 +38,7 @@ fn a_frozen_recipe_of_format_1_gives_the_network_whose_hash_it_holds() {
     let (project, pipeline) = (Project::empty(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/version-1.toml"));
     let export = format!("export.path={}", project.path("frozen.onnx").display());
     let built = project.quantline(&["build", pipeline, "--set", &export, "--json"]).exits(0).json();
-    assert!(fs::read(built[0]["recipe"].as_str().unwrap()).unwrap().starts_with(b"quantline recipe 1\n"));
+    assert!(fs::read(built[0]["recipe"].as_str().unwrap()).unwrap().starts_with(HEADER));
     assert_eq!(built[0]["bytes"]["after"], project.bytes("frozen.onnx").len());
 }
 
@@ -94,18 +98,62 @@ fn a_newer_recipe_is_neither_judged_nor_overwritten() {
     assert!(project.files() == earlier);
 }
 
+/// The word after `blake3=` on the last line of the snapshot that starts with `name`.
+fn recorded_hash(project: &Project, name: &str) -> String {
+    let snapshot = project.read("a.snap");
+    let line = snapshot.lines().rfind(|line| line.starts_with(name)).unwrap();
+    line.split_once("blake3=").unwrap().1[..64].to_owned()
+}
+
+/// One project as two CPUs would record it. Dividing the pixels stands in for their arithmetic.
+fn on_two_cpus(divisors: [&str; 2]) -> [Project; 2] {
+    let [own, other] = divisors.map(|divide| {
+        let project = Project::examples();
+        let samples = r#"images = "fashion/pictures", divide = 1 }]
+            evaluation = [{ arrays = "fashion/evaluation.npz""#;
+        project.write("a.toml", SMALL_PIPELINE).patch("a.toml", "net.onnx", "fashion/fashion.onnx");
+        project.patch("a.toml", r#"arrays = "samples.npz""#, samples);
+        project.write("a.toml", project.read("a.toml") + "accuracy.min-sqnr-db = -inf");
+        project.quantline(&["run", "a.toml", "--set", &format!("calibration.0.divide={divide}")]).exits(0);
+        project.patch("a.toml", "divide = 1", format!("divide = {}", divisors[0]));
+        project
+    });
+    // Both read the same samples.
+    let [right, wrong] = [&own, &other].map(|project| recorded_hash(project, "calibration"));
+    let (recipe, mut content) = (other.bytes("a.recipe"), Vec::new());
+    DeflateDecoder::new(&recipe[HEADER.len() + blake3::OUT_LEN..]).read_to_end(&mut content).unwrap();
+    let content = other.write("a.recipe", content).patch("a.recipe", &wrong, &right).bytes("a.recipe");
+    let mut deflated = Vec::new();
+    DeflateEncoder::new(&content[..], Default::default()).read_to_end(&mut deflated).unwrap();
+    other.write("a.recipe", [HEADER, blake3::hash(&deflated).as_bytes(), &deflated].concat());
+    other.patch("a.snap", &wrong, &right);
+    [own, other]
+}
+
 #[test]
 fn run_keeps_a_recipe_whose_snapshot_matches_and_writes_its_network() {
-    let project = Project::small();
-    project.patch("a.toml", "fast", "best").quantline(&["run", "a.toml", "--no-cache"]).exits(0);
-    let earlier = project.files();
-    fs::remove_file(project.path("out/a.onnx")).unwrap();
-    // On a CPU with AVX-512, the other kernels learn other last bits.
-    project.quantline(&["run", "a.toml", "--no-cache", "--avx2"]).exits(0).prints("a.recipe (unchanged)");
-    assert!(project.files() == earlier);
+    let [own, other] = on_two_cpus(["1.000001", "1.000002"]);
+    let (network, snapshot) = (other.bytes("out/a.onnx"), other.read("a.snap"));
+    assert!(network != own.bytes("out/a.onnx"));
+    other.quantline(&["check", "a.toml"]).exits(0);
+    fs::remove_file(other.path("out/a.onnx")).unwrap();
+    other.quantline(&["run", "a.toml"]).exits(0);
+    assert!(other.bytes("out/a.onnx") == network && other.read("a.snap") == snapshot);
+    other.quantline(&["run", "a.toml"]).exits(0).prints("a.recipe (unchanged)");
+    other.quantline(&["run", "a.toml", "--set", PER_TENSOR]).exits(0);
+    assert!(other.bytes("out/a.onnx") != network);
+}
 
-    project.quantline(&["run", "a.toml", "--set", PER_TENSOR]).exits(0);
-    assert!(project.bytes("a.recipe") != earlier["a.recipe"]);
+#[test]
+fn a_recipe_with_other_scales_is_not_kept_although_the_snapshot_has_its_hash() {
+    let [own, other] = on_two_cpus(["1", "2"]);
+    let network = own.bytes("out/a.onnx");
+    fs::remove_file(own.path("out/a.onnx")).unwrap();
+    own.patch("a.snap", recorded_hash(&own, "network"), recorded_hash(&other, "network"));
+    own.write("a.recipe", other.bytes("a.recipe"));
+    own.quantline(&["check", "a.toml"]).exits(1).complains("another network");
+    own.quantline(&["run", "a.toml"]).exits(0);
+    assert!(own.bytes("out/a.onnx") == network);
 }
 
 #[test]

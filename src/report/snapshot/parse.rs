@@ -46,6 +46,9 @@ impl Snapshot {
         if lines.last().is_none_or(|last| last.section != Section::Export) {
             return Err(damaged("it ends before its [export] section".to_owned()));
         }
+        let has_gptq =
+            lines.iter().any(|line| line.name == "quantize.compensated-rounding" && line.words().eq(["true"]));
+        lines.iter_mut().for_each(|line| line.follows_gptq = has_gptq && line.section == Section::Summary);
         Ok(Self { lines })
     }
 }
@@ -66,8 +69,14 @@ fn take(text: &str, current: &mut Option<Section>, lines: &mut Vec<Line>) -> Res
     }
     let section = current.ok_or("comes before the first heading")?;
     let exact = |key: &str, value: &str| Cell { key: key.to_owned(), value: value.to_owned(), measured: false };
-    let mut line =
-        Line { section, name: String::new(), cells: Vec::new(), remark: String::new(), text: text.to_owned() };
+    let mut line = Line {
+        section,
+        name: String::new(),
+        cells: Vec::new(),
+        remark: String::new(),
+        follows_gptq: false,
+        text: text.to_owned(),
+    };
     match section {
         Section::Raised if text.starts_with(char::is_whitespace) => {
             let raised = lines.last_mut().filter(|line| line.section == section).ok_or("pins no node")?;

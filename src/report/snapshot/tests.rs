@@ -186,6 +186,20 @@ fn changes_do_not_match() {
 }
 
 #[test]
+fn only_after_gptq_may_an_output_move_by_its_uncertainty() {
+    let matches = |gptq: bool, loss_db: f64| {
+        let [earlier, later] = [0.0, loss_db].map(|loss_db| {
+            let mut record = record();
+            record.settings.push(("quantize.compensated-rounding".into(), gptq.to_string()));
+            output(&mut record).figures[0] = Figure { metric: Metric::Sqnr, value: 31.0 - loss_db, uncertainty: 0.6 };
+            Snapshot::of(&record).unwrap()
+        });
+        later.matches(&earlier)
+    };
+    assert_eq!([matches(true, 1.1), matches(true, 1.4), matches(false, 1.1)], [true, false, false]);
+}
+
+#[test]
 fn a_rewrite_keeps_matching_lines_unless_the_inputs_changed() {
     let mut record = record();
     record.nodes[0].accumulated_db = Some(36.4);

@@ -36,18 +36,26 @@ fn ends(value: &str) -> Option<[f64; 2]> {
     Some([number(min)?, number(max)?])
 }
 
+/// In GPTQ one flipped code changes all later ones, so other last bits give a new draw of the rounding errors. An
+/// output's figures then move as they would on other samples: by up to two standard errors.
+fn drift_db(line: &Line) -> f64 {
+    let uncertainty = || line.cell("sqnr")?.value.split_once('±')?.1.parse::<f64>().ok();
+    if line.follows_gptq { 2.0 * uncertainty().unwrap_or(0.0) } else { 0.0 }
+}
+
 fn are_close(key: &str, a: [f64; 2], b: [f64; 2], line: &Line) -> bool {
     let width = |[min, max]: [f64; 2]| max.max(0.0) - min.min(0.0);
+    let drift = drift_db(line);
     let tolerance = match key {
-        "own" | "total" | "worst-channel" => return same_db(a[0], b[0], LAYER_DECIBELS),
-        "sqnr" | "centred" | "after-sigmoid" => return same_db(a[0], b[0], DECIBELS),
+        "own" | "total" | "worst-channel" => return same_db(a[0], b[0], LAYER_DECIBELS.max(drift)),
+        "sqnr" | "centred" | "after-sigmoid" => return same_db(a[0], b[0], DECIBELS.max(drift)),
         "kl" => PROSE_SHARE * a[0].max(b[0]),
         "perplexity" | "float-perplexity" | "times-float" => 0.01 * a[0].max(b[0]) + 0.01,
         "range" | "scale" => RANGE_SHARE * width(a).max(width(b)),
         "offset" if line.words().any(|word| word.ends_with("16")) => RANGE_SHARE * 65535.0,
         "offset" => RANGE_SHARE * 255.0,
         // The distance from 1 is half the noise's share of the power, so this is a little over `DECIBELS`.
-        "cosine" => 0.12 * (1.0 - a[0].min(b[0])) + 2e-5,
+        "cosine" => (1.0 - 10f64.powf(-drift / 10.0)).max(0.12) * (1.0 - a[0].min(b[0])) + 2e-5,
         "agreement" | "top1" | "float-top1" | "top1-drop" => {
             SAMPLE_SHARE.max(SAMPLES / line.number("samples").unwrap_or(f64::INFINITY)) + 1e-4
         }

@@ -65,6 +65,9 @@ pub struct Target {
     /// Dense layers that compute on integer weights and a float input round that input to 8 bits, block by block.
     #[serde(default)]
     pub rounds_input_blocks: bool,
+    /// They do not if their weights have 8 bits and zero points.
+    #[serde(default)]
+    pub exact_with_8_bit_zero_points: bool,
     /// Layers scale their sums in fixed point, which rounds twice. Only for formats with the channels last.
     #[serde(default)]
     pub rounds_twice: bool,

@@ -69,7 +69,9 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
     } else {
         let (width, size) =
             (linear.columns(), if form.granularity == Granularity::Block { form.block_size } else { DEFAULT_BLOCK });
-        let has_blocks = target.rounds_input_blocks && (!target.whole_blocks || width.is_multiple_of(size));
+        let has_blocks = target.rounds_input_blocks
+            && (!target.whole_blocks || width.is_multiple_of(size))
+            && !(target.exact_with_8_bit_zero_points && form.zero_points && form.bits == 8);
         (has_blocks && in_floats && !is_folded && linear.window.is_none()).then_some(Rounding::Blocks { width, size })
     };
     let has_8_bit_codes = compute.scheme().is_some_and(|scheme| !scheme.is_16_bit_integer());
@@ -92,10 +94,12 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
 fn suits_block_kernel(context: &Context<'_>, node: &Node, linear: &Linear, form: WeightForm) -> bool {
     let in_blocks = form.granularity == Granularity::Block;
     let in_main_graph = || context.network.main().nodes.iter().any(|other| other.id == node.id);
-    // The runtime does not pick that kernel straight before a clamp, and fails on 8-bit blocks that leave a rest.
-    let mut readers = context.results(node).flat_map(|result| context.wiring.readers(result));
-    let has_bias = linear.bias_slot.is_some();
-    let is_clamped = !has_bias && readers.any(|(reader, _)| reader.kind() == Kind::Clamp);
+    // The runtime does not pick that kernel before a clamp, unless the Add of a bias stays between the two. It does not
+    // in two dimensions, where it is merged. The kernel also fails on 8-bit blocks that leave a rest.
+    let next = |node: &Node| context.wiring.readers(node.output(0)?).first().map(|(reader, _)| *reader);
+    let is_matrix = node.output(0).is_some_and(|product| context.network[product].rank() == Some(2));
+    let after_bias = next(node).filter(|add| is_matrix && add.kind() == Kind::Add).and_then(next);
+    let is_clamped = next(node).into_iter().chain(after_bias).any(|reader| reader.kind() == Kind::Clamp);
     let is_ragged = in_blocks && form.bits == 8 && !linear.columns().is_multiple_of(form.block_size);
     linear.window.is_none()
         && !is_clamped

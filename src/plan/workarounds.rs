@@ -59,7 +59,7 @@ fn share_reads_of_fusions(context: &Context<'_>, plan: &mut Plan) {
     }
 }
 
-/// Gives a copy of its input to each layer with float weights that has a conversion on both sides.
+/// Gives a copy of its input to each float layer that the runtime would otherwise make an integer one.
 fn hide_float_layers(context: &Context<'_>, plan: &mut Plan) {
     let wiring = context.wiring;
     // The runtime moves conversions through these, or merges them into the layer.
@@ -81,7 +81,10 @@ fn hide_float_layers(context: &Context<'_>, plan: &mut Plan) {
         // It would also move signed codes into the Reshape that it adds before a Gemm, and then refuse its own nodes.
         let is_signed = context.requests.of(node).scheme.dtype() == DType::I8;
         let is_reshaped = context.target.signed_branches_unfused && is_signed && node.is("MatMul");
-        if has_float_weights && reads_codes && (is_reshaped || successors(node.output(0), after).any(is_quantized)) {
+        let is_requantized = has_float_weights && (is_reshaped || successors(node.output(0), after).any(is_quantized));
+        // And it would take a weights-only product of two dequantized operands for an integer one, which has no blocks.
+        let looks_integer = !has_float_weights && plan.compute(node) == Compute::WeightsOnly;
+        if reads_codes && (is_requantized || looks_integer) {
             plan.copied_reads.insert((node.id, linear.input_slot));
         }
     }

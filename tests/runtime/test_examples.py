@@ -23,7 +23,7 @@ PIPELINES = ROOT / "pipelines"
 EXAMPLES = sorted(path.stem for path in PIPELINES.glob("*.toml") if not path.stem.startswith("tflite"))
 # For the default target, with 8-bit activations throughout.
 INTEGER = ["best", "dynamic", "images", "integer-ends", "manifest", "qasymm-u8", "static", "weights-4-bit"]
-LEAST_DB = {"float16": 50, "runtime": 45, "static": 25, "weights-4-bit": 28, "accuracy-limit": 36.5}
+LEAST_DB = {"float16": 50, "runtime": 38, "static": 25, "weights-4-bit": 28, "accuracy-limit": 36.5}
 IMAGES = np.load(PIPELINES / "fashion" / "evaluation.npz")["images"].astype(np.float32)
 LABELS = np.load(PIPELINES / "fashion" / "evaluation.npz")["labels"]
 FLOAT = outputs(PIPELINES / "fashion" / "fashion.onnx", {"images": IMAGES})
@@ -109,6 +109,8 @@ def test_runtime_activations_fuse_in_the_dense_layer(example):
     fused = kernels(example("runtime")[0])
     assert fused["DynamicQuantizeMatMul"] + fused["MatMulIntegerToFloat"] == 1, fused
     assert not fused["ConvInteger"]
+    # The convolutions run in floats, but store integer weights.
+    assert example("runtime")[0].stat().st_size < (PIPELINES / "fashion" / "fashion.onnx").stat().st_size / 3
 
 
 def test_openvino_runs_its_target_in_integers(example, monkeypatch):

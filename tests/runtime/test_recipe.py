@@ -25,9 +25,6 @@ def test_build_gives_the_same_bytes(kind, seed, tmp_path):
     # Without a scheme, the costs choose each node's kernel, and the recipe has to hold that too.
     if "static" not in settings and "preserve-type" not in settings and random.random() < 0.3:
         settings = "\n".join(line for line in settings.splitlines() if "scheme" not in line or "Float16" in line)
-    # Ranges at run time are for dense layers alone, and a run that quantizes nothing writes no recipe.
-    if kind == "onnx" and not any(node.op_type in ("Gemm", "MatMul") for node in network.graph.node):
-        settings = settings.replace("runtime", "float")
     quantize(tmp_path, kind, shape, settings, seed)
     result = tmp_path / f"out.{kind}"
     written = result.read_bytes()

@@ -155,3 +155,10 @@ def test_a_network_with_metadata_works_in_mediapipe_tasks(tmp_path, settings):
     subprocess.run([*MEDIAPIPE, "classify", trial.result, tmp_path / "pixels.npy", tmp_path / "scores.npy"], check=True)
     expected, actual = trial.outputs(trial.source)[:, 0], np.load(tmp_path / "scores.npy")
     assert sqnr_db(expected - expected.mean(0), actual - expected.mean(0)) > 20
+
+
+def test_the_npu_rescales_across_a_clip(tmp_path):
+    nodes = "a = Conv(x, w) b = Clip(a, zero, two) c = Clip(b, zero, six) y = Conv(c, w)"
+    trial = Trial(tmp_path, maps(nodes, w=kernel(8, 8, 1, 1), zero=0, two=2, six=6), samples=normal(32, *MAP))
+    trial.run('override = [{ tensors = "c", range = [0, 3] }]', target="qnn", scheme="QAsymmU8")
+    assert trial.worst_channel_db(2, onnx_runtimes.npu) > 25

@@ -9,8 +9,6 @@ use crate::ir::{Dim, Network, Node, ValueId};
 pub enum Form {
     /// A convolution with groups.
     Grouped,
-    /// A clamp whose interval does not hold zero.
-    ExcludesZero,
     /// A TFLite resize with this option.
     HalfPixelCentres,
     /// A TFLite resize with this option.
@@ -31,7 +29,6 @@ impl Form {
         let integers = |slot| network.constant_input(node, slot).map(|it| it.to_i64()).unwrap_or_default();
         match self {
             Self::Grouped => network.linear(node).is_some_and(|linear| linear.groups() > 1),
-            Self::ExcludesZero => network.clamp_bounds(node).is_some_and(|bounds| bounds.min > 0.0 || bounds.max < 0.0),
             Self::HalfPixelCentres => is_set("half_pixel_centers"),
             Self::AlignedCorners => is_set("align_corners"),
             Self::UnevenFactor => has_even_factor(network, node) == Some(false),

@@ -8,6 +8,10 @@ IMAGE_NETWORKS = {
     "resnet50": "resnet50.a1_in1k",
     "mobilenetv2": "mobilenetv2_100.ra_in1k",
     "efficientnet_b0": "efficientnet_b0.ra_in1k",
+    "mobilenetv3_small": "mobilenetv3_small_100.lamb_in1k",
+    "convnext_atto": "convnext_atto.d2_in1k",
+    "densenet121": "densenet121.ra_in1k",
+    "deit_tiny": "deit_tiny_patch16_224.fb_in1k",
 }
 TEXT_NETWORKS = {
     "minilm": "Xenova/all-MiniLM-L6-v2",
@@ -28,6 +32,7 @@ OURS = {
     "fast": FAST,
     **{f"fast-{method}": [*FAST, f"refine.method={method}"] for method in ("percentile", "entropy", "mse")},
     "balanced": [],
+    "everywhere": ["quantize.integer=everywhere", "accuracy.min-sqnr-db=-inf"],
     "best": ["quantize.effort=best"],
     # The peers of these two read no samples either.
     "runtime": ["quantize.activations=runtime", "calibration=[]"],
@@ -58,6 +63,7 @@ class Result:
     failure: str | None = None
     megabytes: float | None = None
     sqnr_db: float | None = None
+    estimated_speedup: float | None = None
     speedup: float | None = None
     integer_share: float | None = None
     agreement: float | None = None

@@ -1,4 +1,4 @@
-"""Quantize six public networks with quantline and its peers, and print the comparison as Markdown.
+"""Quantize public networks with quantline and its peers, and print the comparison as Markdown.
 
 Needs Linux or macOS. Results are saved as they come; a later call measures only those that are missing.
 """
@@ -6,6 +6,7 @@ Needs Linux or macOS. Results are saved as they come; a later call measures only
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -28,7 +29,7 @@ def arguments() -> argparse.Namespace:
     add(
         "--sentences", nargs=2, type=Path, metavar=splits, help="two TSV files with a `text` and maybe a `label` column"
     )
-    add("--networks", nargs="+", choices=catalog.NETWORKS, default=list(catalog.NETWORKS))
+    add("--networks", nargs="+", default=list(catalog.NETWORKS), help="from the catalog, or NAME.onnx in --models")
     add("--rows", nargs="+", choices=catalog.ROWS, default=catalog.ROWS)
     add("--again", action="store_true", help="measure the chosen networks and rows even if they have results")
     add("--no-score", action="store_true", help="measure only time and memory")
@@ -85,7 +86,7 @@ def measure(options: argparse.Namespace, network: Path, row: str, samples: list[
     calibration, evaluation = (path.resolve() for path in samples)
     folder = options.out / network.stem
     out, log = folder / f"{row}.onnx", folder / f"{row}.log"
-    for earlier in (out, out.with_suffix(".snap")):
+    for earlier in (out, out.with_suffix(".snap"), out.with_suffix(".recipe")):
         earlier.unlink(missing_ok=True)
     if row in catalog.OURS:
         command = [options.quantline, "run", "--no-cache", write_pipeline(network, calibration, out)]
@@ -96,6 +97,9 @@ def measure(options: argparse.Namespace, network: Path, row: str, samples: list[
     result = Result(network.stem, row, seconds, peak_mib)
     if status:
         return replace(result, failure=f"exit status {status}; see {log}")
+    if row in catalog.OURS:
+        estimates = re.findall(r"times-float~([\d.]+)", out.with_suffix(".snap").read_text(encoding="utf-8"))
+        result.estimated_speedup = float(estimates[0]) if estimates else None
     result.megabytes = out.stat().st_size / 1e6
     if options.no_score or row in catalog.UNSCORED:
         return result
@@ -116,7 +120,7 @@ def main() -> None:
     done = set() if options.again else {key for key, result in latest.items() if not result.failure}
 
     for name in options.networks:
-        text = name in catalog.TEXT_NETWORKS
+        text = name in catalog.TEXT_NETWORKS or catalog.reads_text(models / f"{name}.onnx")
         rows = [row for row in options.rows if (name, row) not in done and (text or row not in catalog.TEXT_ONLY)]
         samples = options.sentences if text else options.images
         if rows and not samples:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 
-from catalog import NETWORKS, OURS, PEERS, ROWS, Result
+from catalog import OURS, PEERS, ROWS, Result
 
 RIVALS = {
     "fast": "ort-minmax",
@@ -20,6 +20,7 @@ FIGURES = [
     ("Top-1 accuracy", "top1", ".1%"),
     ("Top-1 accuracy of the float network", "float_top1", ".1%"),
     ("Inference speed against the float network", "speedup", ".2f"),
+    ("Its estimate, for the first kind of CPU that the target describes", "estimated_speedup", ".2f"),
     ("Share of weighted layers in integer kernels", "integer_share", ".2f"),
     ("File size, MB", "megabytes", ".1f"),
     ("Seconds to quantize", "seconds", ".2f"),
@@ -32,7 +33,7 @@ class Tables:
     def __init__(self, results: list[Result]) -> None:
         self.failures = [result for result in results if result.failure]
         self.results = {(result.row, result.network): result for result in results if not result.failure}
-        self.networks = [network for network in NETWORKS if any(result.network == network for result in results)]
+        self.networks = list(dict.fromkeys(result.network for result in results))
 
     def figures(self, row: str, name: str) -> Figures:
         return [getattr(self.results.get((row, network)), name, None) for network in self.networks]

@@ -207,6 +207,9 @@ impl Judge {
                 Some(criterion.check(name, output.kind, figure(criterion.metric)?, confidence, near_ties))
             };
             verdict.checks.extend(criteria::all(output.kind, &output.limits, &figures).into_iter().filter_map(check));
+            verdict.checks.extend(
+                (output.decides_ids && !output.limits.are_set()).then(|| check(criteria::DECIDING_SCORES)).flatten(),
+            );
             let value = |metric| figure(metric).map(|figure| figure.value);
             verdict.outputs.push(OutputAccuracy {
                 name: name.clone(),
@@ -276,6 +279,12 @@ impl Comparison {
 }
 
 impl Verdict {
+    pub fn with_floor_of(mut self, other: Self) -> Self {
+        self.checks.retain(|check| check.criterion.demand != Demand::Floor);
+        self.checks.extend(other.checks.into_iter().filter(|check| check.criterion.demand == Demand::Floor));
+        self
+    }
+
     pub fn or_worse(self, other: Self) -> Self {
         let margin =
             |verdict: &Self| verdict.outputs.iter().map(|output| output.margin_db).fold(f64::INFINITY, f64::min);

@@ -13,6 +13,7 @@ pub use crate::passes::Rewrite;
 use crate::plan::Compute;
 use crate::scheme::{Range, Scheme};
 use crate::settings::Granularity;
+pub use crate::stats::Bars;
 
 /// The account of one run, or of a plan, which has no measured parts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -153,13 +154,6 @@ pub struct TensorRecord {
     pub reason: String,
     /// For display only.
     pub histogram: Option<Bars>,
-}
-
-/// Counts in bins of equal width.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Bars {
-    pub span: Range,
-    pub counts: Vec<u64>,
 }
 
 /// An override that would remove one source of error, and what it is predicted to do.

@@ -14,7 +14,7 @@ use crate::calibrate::Cut;
 use crate::cost::{Sizes, Table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::evaluate::{self, Rule};
-use crate::ir::{Format, Kind, Network, Node, ValueId};
+use crate::ir::{Format, Kind, Network, Node, ValueId, Wiring};
 use crate::passes::{FoldedConstants, Rewrite};
 use crate::plan::{self, Constraints, Plan};
 use crate::progress::Progress;
@@ -23,7 +23,7 @@ use crate::record::Record;
 use crate::sample::Samples;
 use crate::settings::{Activations, InputId, Integer, Settings, Strategy};
 use crate::target::Target;
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 use crate::{format, lower, passes};
 pub use quantize::quantize;
 pub use record::dotted_keys;
@@ -178,7 +178,22 @@ fn refuse_quantized(network: &Network) -> Result<()> {
             && !network[value].is_f32()
             && format::tflite::quantization(&network[value]).is_some()
     };
-    let is_quantized = |node: &&Node| node.kind() == Kind::Quantized || node.output_values().any(holds_codes);
+    // Integer weights for float kernels are written as a Cast of their codes and a Mul by their scales.
+    let wiring = Wiring::new(network);
+    let casts_weights = |node: &Node| {
+        let is_matrix_of_codes =
+            |codes: &Tensor| codes.shape().len() > 1 && matches!(codes.dtype(), DType::I8 | DType::I4);
+        let readers = |value: Option<ValueId>| {
+            value.into_iter().flat_map(|value| wiring.readers(value)).map(|(reader, _)| *reader)
+        };
+        let mut scaled =
+            readers(node.output(0)).filter(|reader| reader.kind() == Kind::Mul).flat_map(|mul| readers(mul.output(0)));
+        node.is("Cast")
+            && network.constant_input(node, 0).is_some_and(is_matrix_of_codes)
+            && scaled.any(|layer| layer.kind() == Kind::Weighted)
+    };
+    let is_quantized =
+        |node: &&Node| node.kind() == Kind::Quantized || casts_weights(node) || node.output_values().any(holds_codes);
     let Some(node) = network.nodes().find(is_quantized) else { return Ok(()) };
     let message = format!("the network is quantized already: it has the {} node `{}`", node.op, network.label(node));
     Err(Error::new(message).with_help("start from the float network that it was made from").at_key("network.path"))

@@ -11,7 +11,7 @@ mod mse;
 mod tests;
 
 pub use extent::Extent;
-pub use histogram::Histogram;
+pub use histogram::{Bars, Histogram};
 
 use crate::scheme::{Range, Scheme};
 use crate::settings::Method;

@@ -1,4 +1,4 @@
-//! Kernel times of one runtime on one kind of CPU, as `benches/costs.py` measures them.
+//! Kernel times of one runtime on one kind of CPU, as `benches/costs/measure.py` measures them.
 
 use std::collections::BTreeMap;
 

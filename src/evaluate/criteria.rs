@@ -41,7 +41,7 @@ pub struct Check {
 /// The metrics that judge a kind of output, each with its floor and its aim.
 fn standards(kind: OutputKind) -> &'static [(Metric, Option<f64>, f64)] {
     match kind {
-        OutputKind::Classes => &[(Metric::Centred, Some(10.0), 20.0), (Metric::Agreement, Some(0.8), 0.95)],
+        OutputKind::Classes => &[(Metric::Centred, Some(10.0), 20.0), (Metric::Agreement, Some(0.8), 0.96)],
         OutputKind::Tokens => &[(Metric::Kl, Some(1.0), 0.1)],
         OutputKind::Logits => &[(Metric::AfterSigmoid, Some(CHANNEL_FLOOR_DB), 20.0)],
         OutputKind::Embedding => &[(Metric::Cosine, Some(0.95), 0.995)],
@@ -58,6 +58,9 @@ fn standards(kind: OutputKind) -> &'static [(Metric, Option<f64>, f64)] {
 pub fn aims(kind: OutputKind) -> impl Iterator<Item = Criterion> {
     standards(kind).iter().map(|&(metric, _, threshold)| Criterion { demand: Demand::Aim, metric, threshold })
 }
+
+/// The aim for scores that decide an integer output.
+pub const DECIDING_SCORES: Criterion = Criterion { demand: Demand::Aim, metric: Metric::Agreement, threshold: 0.98 };
 
 /// The limits that are set, but for the `-inf` that waives the floor.
 pub fn of_limits(limits: &Limits) -> impl Iterator<Item = Criterion> {
@@ -104,8 +107,9 @@ impl Criterion {
         let allowance = confidence * figure.uncertainty * if is_more_better { -1.0 } else { 1.0 };
         let bound = match (self.demand, self.metric) {
             (Demand::Limit(_), Metric::Agreement) => (figure.value + allowance).min(1.0 - near_ties),
-            // A few flips among few samples are often chance. The scores' own error is the finer measure.
-            (_, Metric::Agreement) if kind == OutputKind::Classes => (figure.value - allowance).min(1.0),
+            // A few flips among few samples are often chance. The near ties are the finer measure.
+            (Demand::Floor, Metric::Agreement) if kind == OutputKind::Classes => (figure.value - allowance).min(1.0),
+            (_, Metric::Agreement) if kind == OutputKind::Classes => (figure.value - allowance).min(1.0 - near_ties),
             (Demand::Floor, _) | (Demand::Aim, Metric::Agreement) => figure.value,
             _ => figure.value + allowance,
         };

@@ -11,15 +11,18 @@ use crate::backward::{Backward, Probe};
 use crate::calibrate::{Axes, SampleRun, Tokens, channel_rows, extremes};
 use crate::error::Result;
 use crate::evaluate::{Judge, Judged};
-use crate::ir::ValueId;
+use crate::ir::{Network, Node, ValueId, Wiring};
+use crate::plan::Plan;
 use crate::plan::weights::lane_sum;
 use crate::sample::Sample;
 use crate::tensor::{Tensor, View};
 
 /// The effect of clipping is measured by cutting each channel at this share of its peak in the sample.
-const TRIAL_CUT: f32 = 0.7;
+const TRIAL_CUT: f32 = 0.8;
 /// A tensor before an operator without a gradient is judged like an output that may have this share of noise.
 const BARRIER_NOISE: f32 = 3e-3;
+/// The elements from which the correlation of neighbours is taken.
+const CORRELATED_ELEMENTS: usize = 1 << 16;
 /// Rows narrower than this are taken several at a time, to fill a vector register.
 const LANES: usize = 16;
 
@@ -34,12 +37,15 @@ pub struct Effects {
     pub shift: f32,
     /// The cost of cutting one off a sample's peak below and above zero, with the values around that peak.
     pub clipping: [f32; 2],
+    /// In this and the variances, each position counts by its gradient. So the few tokens on which a transformer
+    /// parks huge values do not hide the others.
     pub mean: f32,
-    /// The variance within a sample, in which each position counts by its gradient. So the few tokens on which a
-    /// transformer parks huge values do not hide the others.
+    /// The variance within a sample.
     pub within: f32,
     /// The variance of the samples' means.
     pub between: f32,
+    /// The correlation of neighbouring positions in the gradient and in the values, over all channels.
+    pub smoothness: [f32; 2],
 }
 
 /// By value.
@@ -57,10 +63,12 @@ struct Sums {
     mean: f64,
     mean_square: f64,
     within: f64,
+    smoothness: [f64; 2],
 }
 
 struct Collector<'a> {
     outputs: BTreeMap<ValueId, &'a Judged>,
+    stand_ins: &'a BTreeMap<ValueId, Option<ValueId>>,
     axes: &'a Axes,
     tokens: Tokens,
     random: fastrand::Rng,
@@ -68,12 +76,13 @@ struct Collector<'a> {
 }
 
 impl Gradients {
-    pub fn collect(judge: &Judge, axes: &Axes, run: &SampleRun<'_>) -> Result<Self> {
-        let backward = Backward::new(&judge.reference.float.network)?;
+    pub fn collect(judge: &Judge, plan: &Plan, axes: &Axes, run: &SampleRun<'_>) -> Result<Self> {
+        let (network, stand_ins) = with_rounded_copies(&judge.reference.float.network, plan);
+        let backward = Backward::new(&network)?;
         let of_sample = |index: usize, sample: &Sample| {
             let outputs = judge.outputs.values().map(|output| (output.value, output)).collect();
             let (tokens, random) = (judge.padding.tokens(sample), fastrand::Rng::with_seed(index as u64));
-            let mut collector = Collector { outputs, axes, tokens, random, sums: Vec::new() };
+            let mut collector = Collector { outputs, stand_ins: &stand_ins, axes, tokens, random, sums: Vec::new() };
             backward.run(sample, &mut collector).map(|()| collector.sums)
         };
         let mut totals = BTreeMap::<ValueId, (f64, Vec<Sums>)>::new();
@@ -94,6 +103,39 @@ impl Gradients {
     }
 }
 
+/// Where a float tensor is rounded for some readers alone, as a residual stream is for the layers that read it, only
+/// their gradient counts. Gives those readers a copy, and maps the copy to the tensor and the tensor to nothing.
+fn with_rounded_copies(float: &Network, plan: &Plan) -> (Network, BTreeMap<ValueId, Option<ValueId>>) {
+    let (wiring, mut network, mut stand_ins) = (Wiring::new(float), float.clone(), BTreeMap::new());
+    let rounds = |&(reader, slot): &(&Node, usize)| {
+        plan.reads.contains_key(&(reader.id, slot))
+            || plan.layers.get(&reader.id).is_some_and(|layer| layer.linear.input_slot == slot)
+    };
+    let is_shared = |value: &ValueId| {
+        let is_float = float[*value].is_f32() && float[*value].constant.is_none() && !plan.stored.contains_key(value);
+        let is_layer_output = wiring.writer(*value).is_some_and(|writer| plan.layers.contains_key(&writer.id));
+        is_float && !is_layer_output && !wiring.readers(*value).iter().all(rounds)
+    };
+    for &entry in &float.entries {
+        let (mut nodes, mut copies) = (Vec::new(), BTreeMap::new());
+        for node in &float[entry].nodes {
+            let mut rewired = node.clone();
+            for (_, input) in rewired.inputs.iter_mut().enumerate().filter(|(slot, _)| rounds(&(node, *slot))) {
+                let Some(value) = input.filter(is_shared) else { continue };
+                *input = Some(*copies.entry(value).or_insert_with(|| {
+                    let copy = network.add_value(float[value].clone());
+                    nodes.push(network.make_node("Identity", &[value], &[copy]));
+                    stand_ins.extend([(value, None), (copy, Some(value))]);
+                    copy
+                }));
+            }
+            nodes.push(rewired);
+        }
+        network[entry].nodes = nodes;
+    }
+    (network, stand_ins)
+}
+
 /// `None` where the gradient was zero throughout, or too large to square.
 fn effects(channels: &[Sums], samples: f64) -> Option<Vec<Effects>> {
     let noise: f64 = channels.iter().map(|sums| sums.noise).sum();
@@ -107,6 +149,7 @@ fn effects(channels: &[Sums], samples: f64) -> Option<Vec<Effects>> {
         clipping: [0, 1].map(|side| measured(sums, side).midpoint(per_noise[side] * sums.noise) as f32),
         mean: (sums.mean / samples) as f32,
         within: (sums.within / samples) as f32,
+        smoothness: sums.smoothness.map(|sum| (sum / samples) as f32),
         between: (sums.mean_square / samples - (sums.mean / samples).powi(2)).max(0.0) as f32,
     };
     let all = channels.iter().map(of_channel).collect_vec();
@@ -124,6 +167,7 @@ impl Sums {
         self.mean += other.mean;
         self.mean_square += other.mean_square;
         self.within += other.within;
+        izip!(&mut self.smoothness, other.smoothness).for_each(|(ours, theirs)| *ours += theirs);
     }
 }
 
@@ -141,6 +185,7 @@ impl Probe for Collector<'_> {
     }
 
     fn observe(&mut self, value: ValueId, activation: View<'_>, gradient: View<'_>) {
+        let Some(value) = self.stand_ins.get(&value).copied().unwrap_or(Some(value)) else { return };
         let axis = self.axes.get(&value).copied();
         let (values, channels) = channel_rows(activation, axis, &self.tokens);
         if !values.is_empty() {
@@ -155,13 +200,18 @@ fn of_sample(values: &[f32], gradients: &[f32], channels: usize) -> Vec<Sums> {
         |lanes: &[f32], channel: usize| lanes[channel..].iter().step_by(channels).map(|&x| f64::from(x)).sum::<f64>();
     let spread = |of: &dyn Fn(usize) -> f32| (0..width).map(|lane| of(lane % channels)).collect_vec();
     let [mins, maxes] = extremes(values, channels);
-    let mut totals = vec![0.0; width];
-    dispatch!(Level::new(), simd => add_rows(simd, values, &mut totals));
-    let means = (0..channels).map(|channel| fold(&totals, channel) / (values.len() / channels) as f64).collect_vec();
+    let (mut totals, mut weights) = (vec![0.0; width], Vec::new());
+    dispatch!(Level::new(), simd => add_weighted_rows(simd, values, gradients, &mut totals, &mut weights));
+    let weight =
+        (weights.iter().copied().map(f64::from).sum::<f64>() * (width / channels) as f64).max(f64::MIN_POSITIVE);
+    let means = (0..channels).map(|channel| fold(&totals, channel) / weight).collect_vec();
+    let offsets = means.iter().map(|mean| mean * mean).sum::<f64>() / channels as f64;
+    let smoothness =
+        [neighbour_correlation(gradients, channels, 0.0), neighbour_correlation(values, channels, offsets)];
     let marks =
         [spread(&|at| TRIAL_CUT * mins[at]), spread(&|at| TRIAL_CUT * maxes[at]), spread(&|at| means[at] as f32)];
     let mut lanes: [Vec<f32>; 6] = std::array::from_fn(|_| vec![0.0; width]);
-    let weight = dispatch!(Level::new(), simd => add_products(simd, values, gradients, &marks, &mut lanes));
+    dispatch!(Level::new(), simd => add_products(simd, values, gradients, &weights, &marks, &mut lanes));
     let of_channel = |channel: usize| {
         let [noise, rounding, shift, below, above, within] = [0, 1, 2, 3, 4, 5].map(|kind| fold(&lanes[kind], channel));
         let cut = |effect: f64, peak: f32| [effect * effect, f64::from((1.0 - TRIAL_CUT) * peak).powi(2)];
@@ -172,33 +222,45 @@ fn of_sample(values: &[f32], gradients: &[f32], channels: usize) -> Vec<Sums> {
             cut: [cut(below, mins[channel]), cut(above, maxes[channel])],
             mean: means[channel],
             mean_square: means[channel].powi(2),
-            within: within / (f64::from(weight) * (width / channels) as f64).max(f64::MIN_POSITIVE),
+            within: within / weight,
+            smoothness,
         }
     };
     (0..channels).map(of_channel).collect()
 }
 
+/// Of elements that lie one row apart. `offsets` is the part of their mean square that is not variation.
+fn neighbour_correlation(rows: &[f32], channels: usize, offsets: f64) -> f64 {
+    let count = (rows.len() - channels).min(CORRELATED_ELEMENTS);
+    let middle = &rows[(rows.len() - channels - count) / 2..];
+    let mean_product = |lag: usize| {
+        f64::from(lane_sum(&middle[..count], &middle[lag..][..count], |a, b| a * b)) / count as f64 - offsets
+    };
+    Some(mean_product(channels) / mean_product(0))
+        .filter(|ratio| ratio.is_finite())
+        .map_or(0.0, |ratio| ratio.clamp(-1.0, 1.0))
+}
+
+/// Each row's weight is the power of its gradient.
 #[simd]
-fn add_rows<S: Simd>(_: S, rows: &[f32], totals: &mut [f32]) {
-    for row in rows.chunks(totals.len()) {
-        izip!(&mut *totals, row).for_each(|(total, x)| *total += x);
+fn add_weighted_rows<S: Simd>(_: S, values: &[f32], gradients: &[f32], totals: &mut [f32], weights: &mut Vec<f32>) {
+    for (values, gradients) in values.chunks(totals.len()).zip(gradients.chunks(totals.len())) {
+        let weight = *weights.push_mut(lane_sum(gradients, gradients, |g, _| g * g));
+        izip!(&mut *totals, values).for_each(|(total, x)| *total += weight * x);
     }
 }
 
-/// Returns the sum of the rows' weights.
 #[simd]
 fn add_products<S: Simd>(
     _: S,
     values: &[f32],
     gradients: &[f32],
+    weights: &[f32],
     marks: &[Vec<f32>; 3],
     lanes: &mut [Vec<f32>; 6],
-) -> f32 {
+) {
     let ([lows, highs, means], [noise, rounding, shift, below, above, within]) = (marks, lanes);
-    let mut total = 0.0;
-    for (values, gradients) in values.chunks(means.len()).zip(gradients.chunks(means.len())) {
-        let weight = lane_sum(gradients, gradients, |g, _| g * g);
-        total += weight;
+    for (values, gradients, &weight) in izip!(values.chunks(means.len()), gradients.chunks(means.len()), weights) {
         for (&x, &g, noise, rounding, shift) in izip!(values, gradients, &mut *noise, &mut *rounding, &mut *shift) {
             *noise += g * g;
             *rounding += if x == 0.0 { 0.0 } else { g * g };
@@ -212,7 +274,6 @@ fn add_products<S: Simd>(
             *within += weight * (x - mean) * (x - mean);
         }
     }
-    total
 }
 
 #[cfg(test)]

@@ -10,11 +10,16 @@ use crate::ir::Node;
 use crate::plan::Layer;
 use crate::plan::weights::Grid;
 
+/// Correlation falls off faster in real maps than that of next neighbours suggests.
+const MOST_SMOOTHNESS: f32 = 0.6;
+
 pub struct LayerModel<'a> {
     pub grid: Grid,
     pub inputs: &'a [Effects],
     pub outputs: &'a [Effects],
     groups: usize,
+    /// How many neighbouring positions have errors that add up rather than cancel.
+    patch: f32,
     /// Whether a corrected bias takes up the error that all samples share.
     is_centred: bool,
 }
@@ -27,9 +32,12 @@ impl Sensitivities {
     pub fn layer(&self, node: &Node, layer: &Layer, corrects_bias: bool) -> Option<LayerModel<'_>> {
         let linear = Some(&layer.linear).filter(|linear| !layer.is_table && !linear.is_transposed())?;
         let (inputs, outputs) = (self.effects(node.input(linear.input_slot)?)?, self.effects(node.output(0)?)?);
+        let shared = (outputs[0].smoothness[0] * inputs[0].smoothness[1]).clamp(0.0, MOST_SMOOTHNESS);
+        let patch = ((1.0 + shared) / (1.0 - shared))
+            .powi(linear.window.as_ref().map_or(1, |window| window.kernel.len() as i32));
         let is_centred = corrects_bias && layer.bias_site.is_some();
         (inputs.len() == linear.group_inputs() * linear.groups() && outputs.len() == linear.rows())
-            .then(|| LayerModel { grid: layer.grid(), inputs, outputs, groups: linear.groups(), is_centred })
+            .then(|| LayerModel { grid: layer.grid(), inputs, outputs, groups: linear.groups(), patch, is_centred })
     }
 }
 
@@ -40,7 +48,7 @@ impl LayerModel<'_> {
 
     pub fn power(&self, channel: usize) -> [f32; 2] {
         let Effects { within, between, mean, .. } = self.inputs[channel];
-        [within, between + if self.is_centred { 0.0 } else { mean * mean }]
+        [self.patch * within, between + if self.is_centred { 0.0 } else { mean * mean }]
     }
 
     /// With the input's channels divided by `factors`.

@@ -10,8 +10,8 @@ use super::Effects;
 use crate::calibrate::{KEPT_PEAKS, Peaks};
 use crate::scheme::{Range, Scheme};
 
-/// The tail's exponent: one for each gap between kept peaks, and one for what the other channels show.
-const EXPONENT: i32 = KEPT_PEAKS as i32;
+/// The most gaps that the other channels' evidence counts as, where all channels are alike.
+const MOST_POOLED_GAPS: f32 = 40.0;
 /// The gap that stands in for one that too few samples leave unseen, as a share of the peak.
 const UNSEEN_GAP: f32 = 0.25;
 /// A limit is sought between its least value and this many times that.
@@ -32,6 +32,8 @@ pub struct RangeModel {
 struct Tail {
     start: f32,
     length: f32,
+    /// The number of gaps that `length` is the sum of. The more there are, the nearer the tail is to exponential.
+    exponent: i32,
     largest: f32,
     /// No value goes further, or no reader could tell.
     bound: f32,
@@ -46,6 +48,37 @@ fn median(mut values: Vec<f32>) -> f32 {
     *values.select_nth_unstable_by(middle, f32::total_cmp).1
 }
 
+/// What the channels say of one another: how many gaps that is worth, and one gap as a share of a channel's peaks.
+/// It is worth the more, the less the channels' gaps differ beyond what chance explains.
+fn pooled(gaps: &[f32], levels: &[f32]) -> (f32, f32) {
+    let own_gaps = (KEPT_PEAKS - 1) as f32;
+    let logs = izip!(gaps, levels)
+        .map(|(gaps, level)| (gaps / own_gaps / level).ln())
+        .filter(|log| log.is_finite())
+        .collect_vec();
+    if logs.len() < KEPT_PEAKS {
+        return (0.0, 0.0);
+    }
+    let mean = logs.iter().sum::<f32>() / logs.len() as f32;
+    let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f32>() / (logs.len() - 1) as f32;
+    let worth = (variance - own_gaps.recip()).max(MOST_POOLED_GAPS.recip()).recip();
+    (worth.floor(), (mean + variance / 2.0).exp())
+}
+
+/// The topmost gaps over the typical one, pooled over channels. It is 1 for an exponential tail, and less for a thinner one.
+fn thinning(peaks: &Peaks, side: usize) -> f32 {
+    const TOP: usize = 3;
+    let share = |sides: &[[f32; KEPT_PEAKS]; 2]| {
+        let mean_gap = |count: usize| {
+            sides[side][..count].iter().map(|peak| peak - sides[side][count]).sum::<f32>() / count as f32
+        };
+        Some(mean_gap(TOP) / mean_gap(KEPT_PEAKS - 1)).filter(|share| share.is_finite() && peaks.samples >= KEPT_PEAKS)
+    };
+    // A few channels that show nothing unusual keep one channel's luck from counting.
+    let shares = peaks.channels.iter().filter_map(share).chain([1.0; 2 * KEPT_PEAKS]).collect_vec();
+    shares.iter().sum::<f32>() / shares.len() as f32
+}
+
 fn steps(scheme: Scheme) -> f32 {
     let (lowest, highest) = scheme.codes();
     (highest - lowest) as f32
@@ -54,18 +87,22 @@ fn steps(scheme: Scheme) -> f32 {
 impl Tail {
     /// The expected cost of clipping a fresh sample at `limit`.
     fn cost(&self, limit: f32) -> f32 {
-        let beyond = 2.0 * self.length * self.length / ((EXPONENT - 1) * (EXPONENT - 2)) as f32;
+        let beyond = 2.0 * self.length * self.length / ((self.exponent - 1) * (self.exponent - 2)) as f32;
         match limit - self.start {
             _ if limit >= self.bound => 0.0,
-            room if room >= 0.0 => self.effect * self.share * beyond * self.fading(room).powi(EXPONENT - 2),
+            room if room >= 0.0 => self.effect * self.share * beyond * self.fading(room).powi(self.exponent - 2),
             lack => self.effect * (self.share * beyond + lack * lack),
         }
     }
 
     /// How fast that cost falls as a limit past `start` rises.
     fn relief(&self, limit: f32) -> f32 {
-        let at_start = 2.0 * self.effect * self.share * self.length / (EXPONENT - 1) as f32;
-        if limit >= self.bound { 0.0 } else { at_start * self.fading((limit - self.start).max(0.0)).powi(EXPONENT - 1) }
+        let at_start = 2.0 * self.effect * self.share * self.length / (self.exponent - 1) as f32;
+        if limit >= self.bound {
+            0.0
+        } else {
+            at_start * self.fading((limit - self.start).max(0.0)).powi(self.exponent - 1)
+        }
     }
 
     fn fading(&self, room: f32) -> f32 {
@@ -74,7 +111,7 @@ impl Tail {
 
     /// No limit is set lower: what lies under the kept peaks is not known.
     fn least(&self) -> f32 {
-        self.start.max(self.length / WIDEST_HEADROOM).min(self.bound)
+        self.start.max(self.length / self.exponent as f32 / 8.0).min(self.bound)
     }
 }
 
@@ -101,19 +138,28 @@ impl RangeModel {
                 seen + (KEPT_PEAKS - kept) as f32 * UNSEEN_GAP * peaks[0]
             };
             let own = peaks.channels.iter().map(|sides| gaps(&sides[side])).collect_vec();
+            let levels =
+                peaks.channels.iter().map(|sides| sides[side][..kept].iter().sum::<f32>() / kept as f32).collect_vec();
+            let (pooled_gaps, relative_gap) = pooled(&own, &levels);
+            // Fresh peaks lie as far beyond the topmost gaps as those do beyond the typical one.
+            let thinning = thinning(peaks, side).powi(2);
             let roots = effects.iter().map(|effects| effects.clipping[side].sqrt()).collect_vec();
             // A channel that never fired may yet do as others do: reach as far, or matter as much, whichever is less.
             let (typical, typical_effect) =
                 (median(own.clone()), median(izip!(&own, &roots).map(|(gaps, root)| gaps * root).collect()));
-            let tail = |(sides, gaps, root): (&[[f32; KEPT_PEAKS]; 2], &f32, &f32)| Tail {
+            let tail = |(sides, gaps, level, root): (&[[f32; KEPT_PEAKS]; 2], &f32, &f32, &f32)| Tail {
                 start: sides[side][kept - 1],
-                length: gaps + typical.min(typical_effect / root) / (KEPT_PEAKS - 1) as f32,
+                length: thinning
+                    * (gaps
+                        + pooled_gaps * relative_gap * level
+                        + typical.min(typical_effect / root) / (KEPT_PEAKS - 1) as f32),
+                exponent: KEPT_PEAKS as i32 + pooled_gaps as i32,
                 largest: sides[side][0],
                 bound: bound.max(0.0),
                 effect: root * root,
                 share: kept as f32 / (peaks.samples + 1) as f32,
             };
-            izip!(&peaks.channels, &own, &roots).map(tail).collect()
+            izip!(&peaks.channels, &own, &levels, &roots).map(tail).collect()
         };
         let rounding = effects.iter().map(|effects| effects.rounding).collect();
         Some(Self { rounding, tails: [side(0, -bounds.min), side(1, bounds.max)] })
@@ -195,6 +241,11 @@ impl RangeModel {
             })
         };
         (0..self.channels()).map(of_channel).collect()
+    }
+
+    /// Each channel's cost of rounding noise of unit variance.
+    pub fn rounding(&self) -> &[f32] {
+        &self.rounding
     }
 
     /// Each channel's greatest value on the samples.

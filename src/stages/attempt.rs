@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use super::refine::{Fold, Refined};
 use crate::calibrate::Runnable;
 use crate::error::Result;
-use crate::evaluate::{Comparison, Judge, Verdict};
+use crate::evaluate::{Comparison, Demand, Judge, Verdict};
 use crate::exec::Program;
 use crate::ir::NodeId;
 use crate::lower::Simulation;
 use crate::plan::{Constraints, Quantization};
 use crate::recipe::{Planned, Recipe};
 use crate::sample::Subset;
-use crate::settings::Effort;
+use crate::settings::{Effort, Method};
 use crate::transform::Transform;
 use crate::transform::scaling::{self, Scaling};
 use crate::weights::layerwise::Layerwise;
@@ -21,6 +21,9 @@ use crate::weights::layerwise::Layerwise;
 const CORRECTION_SAMPLES: [usize; 2] = [32, 512];
 /// A transform is verified on this many samples.
 const VERIFYING_SAMPLES: usize = 2;
+/// Fewer samples under plain min/max ranges are a statement of those ranges, as in Arm NN, and no draw from the inputs
+/// to come. Their figures are still cross-validated, but the floor is judged inside the ranges.
+const FEW_SAMPLES: usize = 8;
 /// Ranges that grow by more than this to cover the held-out samples round so much more coarsely that it has to be measured.
 const NOTABLE_WIDENING: f32 = 1.5;
 
@@ -64,6 +67,18 @@ impl Refined<'_> {
             comparison = self.compare(judge, &self.whole, &tuned)?;
         }
         let mut verdict = judge.verdict(&comparison, looks)?;
+        if !self.folds.is_empty()
+            && comparison.samples < FEW_SAMPLES
+            && self.optimized.settings.method() == Method::MinMax
+        {
+            if let Some(missed) = verdict.tightest(|demand| demand == Demand::Floor).filter(|check| check.is_missed()) {
+                tuned.notes.push(format!(
+                    "{} samples are too few to show the ranges that `{}` needs, so other inputs will be clipped.",
+                    comparison.samples, missed.output
+                ));
+            }
+            verdict = verdict.with_floor_of(judge.verdict(&self.compare(judge, &self.whole, &tuned)?, looks)?);
+        }
         let widening = self.cover_all_samples(&tuned.planned, &mut tuned.recipe.parameters.ranges);
         if widening > 1.0 {
             tuned.quantization = tuned.recipe.solve(&tuned.planned, &self.optimized.target)?;

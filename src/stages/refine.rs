@@ -18,7 +18,7 @@ use crate::sensitivity::{Gradients, Sensitivities};
 use crate::settings::{Effort, Method};
 
 /// The samples of the backward pass, below `best` effort and at it.
-const GRADIENT_SAMPLES: [usize; 2] = [16, 64];
+const GRADIENT_SAMPLES: [usize; 2] = [32, 64];
 /// Where no activation needs a range, this many samples tell sizes and sensitivities.
 const SURVEYED_SAMPLES: usize = 32;
 
@@ -205,10 +205,19 @@ impl<'a> Refined<'a> {
                 "Finding what matters",
                 samples.first(GRADIENT_SAMPLES[usize::from(settings.quantize.effort == Effort::Best)]),
             );
-            let judged_as =
-                format!("{:?}", (&settings.accuracy, &settings.outputs, fold.judging.as_ref().map(Samples::digest)));
+            let judged_as = format!(
+                "{:?}",
+                (
+                    &settings.accuracy,
+                    &settings.outputs,
+                    &self.optimized.plan.reads,
+                    self.optimized.plan.layers.keys(),
+                    fold.judging.as_ref().map(Samples::digest)
+                )
+            );
             let key = ("gradients", &float.network, run.samples.digest(), samples.digest(), judged_as);
-            let gradients = self.context.cache.memo(&key, || Gradients::collect(judge, &self.axes, &run))?;
+            let gradients =
+                self.context.cache.memo(&key, || Gradients::collect(judge, &self.optimized.plan, &self.axes, &run))?;
             _ = fold.sensitivities.set(Sensitivities::new(&self.optimized.network, statistics, gradients));
         }
         Ok(fold.sensitivities.get())

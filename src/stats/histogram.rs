@@ -7,7 +7,6 @@ use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 use serde::{Deserialize, Serialize};
 
 use super::extent::{Extent, LANES};
-use crate::record::Bars;
 use crate::scheme::Range;
 
 /// The mantissa bits that tell bins apart. A bin is 0.8% to 1.6% as wide as its values are large.
@@ -34,6 +33,13 @@ pub struct Histogram {
 /// The occupied bins, each as its value nearest to zero and its count.
 #[derive(Serialize, Deserialize)]
 struct Sparse(Vec<(f32, u64)>);
+
+/// Counts in bins of equal width.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Bars {
+    pub span: Range,
+    pub counts: Vec<u64>,
+}
 
 impl From<Histogram> for Sparse {
     fn from(histogram: Histogram) -> Self {

@@ -21,6 +21,9 @@ const WIDEST_RATIO: f32 = 1e8;
 /// A rewrite has to remove this share of its group's error, so that chance does not decide whether it is made.
 const LEAST_GAIN: f32 = 0.05;
 
+/// Each round of tightening costs a group's channels times its tensors. Very large groups get fewer rounds.
+const MOST_TIGHTENING: usize = 1 << 22;
+
 pub struct Problem<'a> {
     group: &'a Group<'a>,
     tensors: Vec<Tensor<'a>>,
@@ -220,9 +223,16 @@ impl<'a> Problem<'a> {
         let rows = self.sources.iter().map(|(member, noise)| (*member, noise.row_sizes().to_vec()));
         let filled = self.widest(&self.tensors.iter().map(filling).chain(rows).collect_vec(), left_out);
         let balanced = self.widest(
-            &self.sinks.iter().map(|(member, noise)| (*member, noise.balanced_inputs())).collect_vec(),
+            &self
+                .sinks
+                .iter()
+                .filter(|(_, noise)| !noise.is_indifferent())
+                .map(|(member, noise)| (*member, noise.balanced_inputs()))
+                .collect_vec(),
             left_out,
         );
+        let filled =
+            filled.map(|filled| if self.sources.is_empty() { self.tightened(&filled, left_out) } else { filled });
         let powers = |factors: &Vec<f32>| {
             [0.25, 0.5, 0.75, 1.0].map(|exponent| factors.iter().map(|factor| factor.powf(exponent)).collect_vec())
         };
@@ -233,6 +243,58 @@ impl<'a> Problem<'a> {
             candidates.extend([0.03, 0.06, 0.12, 0.2, 0.3, 0.45, 0.7, 1.0].map(mix));
         }
         candidates
+    }
+
+    /// Moves the ends of the tensors' ranges against one another, to where the channels that matter most fill them best.
+    /// Each variable gets the least factor at which its channels fit all ends.
+    fn tightened(&self, start: &[f32], left_out: &[usize]) -> Vec<f32> {
+        let channels = |tensor: &'_ Tensor<'a>| {
+            izip!(tensor.member.variables.clone(), tensor.limits.clone())
+                .filter(|(variable, _)| !left_out.contains(variable))
+                .collect_vec()
+        };
+        let channels = self.tensors.iter().map(channels).collect_vec();
+        let end = |channels: &[(usize, [f32; 2])], side: usize| {
+            channels.iter().map(|(variable, limits)| limits[side] / start[*variable]).fold(0.0, f32::max)
+        };
+        let mut ends = channels.iter().map(|channels| [0, 1].map(|side| end(channels, side))).collect_vec();
+        let fitting = |ends: &[[f32; 2]]| {
+            let mut factors = vec![0f32; start.len()];
+            for (channels, ends) in izip!(&channels, ends) {
+                let [low, high] = ends.map(|end| end.max(f32::MIN_POSITIVE).recip());
+                channels.iter().for_each(|(variable, [below, above])| {
+                    factors[*variable] = factors[*variable].max(below * low).max(above * high)
+                });
+            }
+            factors
+        };
+        let cost = |ends: &[[f32; 2]]| {
+            let factors = fitting(ends);
+            let of_tensor = |(tensor, [below, above]): (&Tensor<'_>, &[f32; 2])| {
+                let width = if tensor.scheme.is_symmetric() { 2.0 * below.max(*above) } else { below + above };
+                width
+                    * width
+                    * izip!(&tensor.member.variables, tensor.model.rounding())
+                        .map(|(&variable, cost)| cost * factors[variable].powi(2))
+                        .sum::<f32>()
+            };
+            izip!(&self.tensors, ends).map(of_tensor).sum::<f32>()
+        };
+        let mut least = cost(&ends);
+        let affordable = MOST_TIGHTENING / (channels.iter().map(Vec::len).sum::<usize>() * channels.len()).max(1);
+        for change in [2.0f32, 1.4, 1.4, 1.15].into_iter().take(affordable) {
+            for (tensor, side, change) in itertools::iproduct!(0..ends.len(), 0..2, [change, change.recip()]) {
+                let before = ends[tensor][side];
+                ends[tensor][side] *= change;
+                match cost(&ends) {
+                    lower if lower < 0.999 * least => least = lower,
+                    _ => ends[tensor][side] = before,
+                }
+            }
+        }
+        let factors = fitting(&ends);
+        let most = factors.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+        factors.into_iter().map(|factor| factor / most).collect()
     }
 
     /// The nearest factors that clamps and integer multiplications allow.

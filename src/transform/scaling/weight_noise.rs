@@ -17,8 +17,8 @@ pub struct WeightNoise<'a> {
     rows: Vec<(Vec<f32>, usize, f32)>,
     /// The largest weight of every row.
     magnitudes: Vec<f32>,
-    /// For each input channel, the mean square of its weights as a share of their rows' largest.
-    shares: Vec<f32>,
+    /// For each input channel, the sum of the squares of its weights.
+    gains: Vec<f32>,
 }
 
 impl<'a> WeightNoise<'a> {
@@ -27,11 +27,10 @@ impl<'a> WeightNoise<'a> {
         let run = model.inputs.len() / (model.group_of(count - 1) + 1);
         let all = matrix.strip(0..count);
         let magnitudes = all.chunks_exact(columns).map(|row| ranges::of_values(row).magnitude()).collect_vec();
-        let mut shares = vec![0.0; model.inputs.len()];
-        for (index, (row, magnitude)) in all.chunks_exact(columns).zip(&magnitudes).enumerate() {
-            let (shares, unit) = (&mut shares[model.group_of(index) * run..][..run], magnitude.max(1e-15).recip());
-            row.chunks_exact(run)
-                .for_each(|tap| izip!(&mut *shares, tap).for_each(|(share, w)| *share += (w * unit).powi(2)));
+        let mut gains = vec![0.0; model.inputs.len()];
+        for (index, row) in all.chunks_exact(columns).enumerate() {
+            let gains = &mut gains[model.group_of(index) * run..][..run];
+            row.chunks_exact(run).for_each(|tap| izip!(&mut *gains, tap).for_each(|(gain, w)| *gain += w * w));
         }
         let powers = model.powers(None);
         let cost = |&row: &usize| {
@@ -45,11 +44,16 @@ impl<'a> WeightNoise<'a> {
         let sample = |run: &[usize]| {
             (all[run[run.len() / 2] * columns..][..columns].to_vec(), run[run.len() / 2], run.len() as f32)
         };
-        Self { rows: runs.map(sample).collect(), model, magnitudes, shares }
+        Self { rows: runs.map(sample).collect(), model, magnitudes, gains }
     }
 
     pub fn has_one_scale(&self) -> bool {
         self.model.grid.form.granularity == Granularity::Tensor
+    }
+
+    /// Each row of a depthwise layer reads one channel, so with a scale of its own it absorbs any factor for free.
+    pub fn is_indifferent(&self) -> bool {
+        self.model.group_of(self.model.outputs.len() - 1) + 1 == self.model.inputs.len() && !self.has_one_scale()
     }
 
     /// With the layer's input divided by `factors`, and so its columns multiplied.
@@ -90,16 +94,16 @@ impl<'a> WeightNoise<'a> {
     pub fn balanced_inputs(&self) -> Vec<f32> {
         let [noise, shift] =
             [0, 1].map(|kind| self.model.outputs.iter().map(|of| [of.noise, of.shift][kind]).sum::<f32>());
-        let balance = |(channel, share): (usize, &f32)| {
+        let balance = |(channel, gain): (usize, &f32)| {
             let [within, between] = self.model.power(channel);
-            ((within + between * shift / noise) / share.max(1e-30)).sqrt().sqrt()
+            ((within + between * shift / noise) / gain.max(1e-30)).sqrt().sqrt()
         };
-        self.shares.iter().enumerate().map(balance).collect()
+        self.gains.iter().enumerate().map(balance).collect()
     }
 
     /// How large each input channel's weights are.
     pub fn column_sizes(&self) -> impl Iterator<Item = f32> {
-        self.shares.iter().map(|share| share.sqrt())
+        self.gains.iter().map(|gain| gain.sqrt())
     }
 
     pub fn row_sizes(&self) -> &[f32] {

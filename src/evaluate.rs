@@ -58,6 +58,8 @@ pub struct Comparison {
     pub samples: usize,
     /// How many of them were tuned on too.
     pub tuned_on: usize,
+    /// Whether the simulation has calibrated ranges, which other samples may exceed.
+    pub may_clip: bool,
     outputs: BTreeMap<(GraphId, usize), Sums>,
 }
 
@@ -202,9 +204,13 @@ impl Judge {
                 continue;
             }
             let figure = |metric| figures.iter().copied().find(|figure| figure.metric == metric);
-            let (confidence, near_ties) = (criteria::confidence(sums.samples, looks), sums.near_ties());
+            let doubt = criteria::Doubt {
+                confidence: criteria::confidence(sums.samples, looks),
+                rare_sample_db: if comparison.may_clip { criteria::rare_sample_db(sums.samples) } else { 0.0 },
+                near_ties: sums.near_ties(),
+            };
             let check = |criterion: criteria::Criterion| {
-                Some(criterion.check(name, output.kind, figure(criterion.metric)?, confidence, near_ties))
+                Some(criterion.check(name, output.kind, figure(criterion.metric)?, doubt))
             };
             verdict.checks.extend(criteria::all(output.kind, &output.limits, &figures).into_iter().filter_map(check));
             verdict.checks.extend(
@@ -274,6 +280,7 @@ impl Comparison {
     pub fn merge(&mut self, other: Self) {
         self.samples += other.samples;
         self.tuned_on += other.tuned_on;
+        self.may_clip |= other.may_clip;
         other.outputs.into_iter().for_each(|(output, sums)| self.outputs.entry(output).or_default().merge(sums));
     }
 }

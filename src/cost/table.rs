@@ -23,6 +23,9 @@ type Rates = BTreeMap<String, f64>;
 pub struct Table {
     /// The runtime and CPU, as the summary names them.
     pub on: String,
+    /// Its times rank precisions, and describe no runtime.
+    #[serde(skip)]
+    pub is_nominal: bool,
     /// By the form of a kernel and its class. The class `other` stands for those that are left out.
     nanoseconds: BTreeMap<String, BTreeMap<String, Rates>>,
 }
@@ -52,7 +55,7 @@ impl Table {
 
     /// Times in which more precision always costs more, for ranking what to raise where speed is not modelled.
     pub fn nominal() -> Self {
-        Self::built_in("nominal").expect("it is built in")
+        Self { is_nominal: true, ..Self::built_in("nominal").expect("it is built in") }
     }
 
     fn built_in(name: &str) -> Result<Self> {

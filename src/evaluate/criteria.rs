@@ -8,6 +8,9 @@ pub const CHANNEL_FLOOR_DB: f64 = 15.0;
 /// Class scores that are right nine times in ten are of use, however noisy they are.
 const SPARING_AGREEMENT: f64 = 0.9;
 
+/// A rare input that calibrated ranges clip has about this many times a usual one's noise.
+const RARE_SAMPLE_NOISE: f64 = 10.0;
+
 /// Where a criterion comes from, the most binding first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Demand {
@@ -100,9 +103,28 @@ pub fn confidence(samples: usize, looks: usize) -> f64 {
     (1.645 + 0.45 * (looks.max(1) as f64).ln()) * (1.0 + 1.5 / (samples.max(2) - 1) as f64)
 }
 
+/// What one more sample would take off a figure in decibels, if it were one of the rare ones that ranges clip.
+///
+/// A few dozen samples seldom hold such a one, so their spread does not show it. On ten public networks, 32 samples
+/// overstated the SQNR of 400 others by 1.1 dB on average, which is what this gives.
+pub fn rare_sample_db(samples: usize) -> f64 {
+    10.0 * ((samples as f64 + RARE_SAMPLE_NOISE) / (samples as f64 + 1.0)).log10()
+}
+
+/// How much worse fresh samples may be than those that were measured.
+#[derive(Clone, Copy)]
+pub struct Doubt {
+    /// See [`confidence`].
+    pub confidence: f64,
+    /// See [`rare_sample_db`]. It is zero for a network that clips nothing.
+    pub rare_sample_db: f64,
+    /// The share of decisions that fresh samples are expected to flip, which few samples may not show.
+    pub near_ties: f64,
+}
+
 impl Criterion {
-    /// `near_ties` is the share of decisions that fresh samples are expected to flip, which few samples may not show.
-    pub fn check(self, output: &str, kind: OutputKind, figure: Figure, confidence: f64, near_ties: f64) -> Check {
+    pub fn check(self, output: &str, kind: OutputKind, figure: Figure, doubt: Doubt) -> Check {
+        let Doubt { confidence, rare_sample_db, near_ties } = doubt;
         let is_more_better = matches!(self.metric.unit(), Unit::Decibels | Unit::Share | Unit::Similarity);
         let allowance = confidence * figure.uncertainty * if is_more_better { -1.0 } else { 1.0 };
         let bound = match (self.demand, self.metric) {
@@ -111,6 +133,7 @@ impl Criterion {
             (Demand::Floor, Metric::Agreement) if kind == OutputKind::Classes => (figure.value - allowance).min(1.0),
             (_, Metric::Agreement) if kind == OutputKind::Classes => (figure.value - allowance).min(1.0 - near_ties),
             (Demand::Floor, _) | (Demand::Aim, Metric::Agreement) => figure.value,
+            _ if self.metric.unit() == Unit::Decibels => figure.value + allowance - rare_sample_db,
             _ => figure.value + allowance,
         };
         let (loss, allowed) =

@@ -97,6 +97,7 @@ fn a_limit_must_be_cleared_by_more_than_the_uncertainty() {
     };
     assert!(!is_met(1.0) && is_met(2.0));
     assert!(criteria::confidence(400, 6) > criteria::confidence(400, 1) + 0.5);
+    assert!(criteria::rare_sample_db(32) > 1.0 && criteria::rare_sample_db(400) < 0.1);
     assert!(criteria::confidence(4, 1) > criteria::confidence(400, 1) + 0.5);
 }
 

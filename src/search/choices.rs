@@ -18,6 +18,8 @@ const SIZE_PRICE: f64 = 4.0;
 /// Integer kernels count as this much slower than estimated, so that an error of the estimate does not make a
 /// network slower than float.
 const CAUTION: f64 = 1.1;
+/// Estimated times within this share of one another are a tie, which the more accurate plan wins.
+const TIE: f64 = 0.05;
 /// Four more bits leave this share of a weight's rounding noise.
 const EIGHT_BIT_SHARE: f64 = 1.0 / 256.0;
 /// The prices of error among which a search looks, as powers of two, and how finely.
@@ -74,6 +76,8 @@ pub struct Choices<'a> {
     shared: Vec<Shared>,
     /// Layers, and the clamps that their kernels apply.
     ties: Vec<(NodeId, NodeId)>,
+    /// The cost of the plan's time that counts as nothing.
+    slack: f64,
 }
 
 /// The nodes that must all be raised for a tensor not to be rounded.
@@ -122,7 +126,10 @@ impl<'a> Choices<'a> {
             .absorbed
             .iter()
             .filter_map(|(&unclamped, &clamped)| Some((wiring.writer(unclamped)?.id, wiring.writer(clamped)?.id)));
-        Self { plan, nodes, shared, ties: ties.collect() }
+        let estimates = tables.iter().zip(&float_times).filter(|(table, _)| !table.is_nominal);
+        let own_time: f64 =
+            estimates.map(|(table, whole)| workload.time(table, &|node| Kernel::of(plan, node)) / whole).sum();
+        Self { plan, nodes, shared, ties: ties.collect(), slack: TIE * own_time }
     }
 
     /// The plan as it is.
@@ -174,17 +181,30 @@ impl<'a> Choices<'a> {
     }
 
     /// The cheapest choice whose predicted error is within `budget`, or else the most precise that quantizes anything.
+    /// Of choices that are about as fast, it is the most precise.
     pub fn within(&self, budget: f64) -> Choice {
-        let [mut low, mut high] = PRICES;
-        let (mut over, mut within) = (self.unchanged(), None);
+        let (over, within) = self.border(|choice| choice.error <= budget);
+        let Some(within) = within.filter(|choice| choice.error > 0.0) else {
+            return over.unwrap_or_else(|| self.unchanged());
+        };
+        if self.slack == 0.0 {
+            return within;
+        }
+        let (tied, _) = self.border(|choice| choice.cost > within.cost + self.slack || choice.error == 0.0);
+        tied.filter(|tied| tied.error < within.error).unwrap_or(within)
+    }
+
+    /// The last choice before `is_past` holds as the price rises, and the first for which it does.
+    fn border(&self, is_past: impl Fn(&Choice) -> bool) -> (Option<Choice>, Option<Choice>) {
+        let ([mut low, mut high], mut before, mut past) = (PRICES, None, None);
         for _ in 0..BISECTIONS {
             let middle = low.midpoint(high);
             match self.at_price(middle.exp2()) {
-                choice if choice.error > budget => (low, over) = (middle, choice),
-                choice => (high, within) = (middle, Some(choice)),
+                choice if is_past(&choice) => (high, past) = (middle, Some(choice)),
+                choice => (low, before) = (middle, Some(choice)),
             }
         }
-        within.filter(|choice| choice.error > 0.0).unwrap_or(over)
+        (before, past)
     }
 }
 
@@ -228,7 +248,9 @@ impl Situation<'_> {
             }
             let has_runtime =
                 target.activations.contains(&Activations::Runtime) && target.runtime_kernels.contains(&node.op);
+            // Finding a range is more work than knowing it, so this is for accuracy alone, and needs its measure.
             if is_dense
+                && errors.runtime.contains_key(&node.id)
                 && has_runtime
                 && compute != Compute::Runtime
                 && self.tables.iter().all(|table| table.has_form("runtime"))

@@ -133,6 +133,19 @@ fn without_a_price_for_error_the_faster_kernels_win() {
 }
 
 #[test]
+fn of_plans_that_are_about_as_fast_the_more_accurate_wins() {
+    let chain = Chain::new(|_| {});
+    let raised = |integer: f64| {
+        let rates = format!("integer.other = {{ products = {integer:?} }}\nfloat.other = {{ products = 1.0 }}");
+        let table = toml::from_str::<Table>(&format!("on = 'a test'\n[nanoseconds]\n{rates}")).unwrap();
+        let mut noisy = Chain::new(|_| {});
+        noisy.errors = ErrorSources { operands: chain.errors.weights.clone(), ..ErrorSources::default() };
+        noisy.letters(&noisy.priced(&[table]).within(4.0))[..3].to_owned()
+    };
+    assert_eq!([0.25, 0.8].map(raised), ["-w-", "-ww"]);
+}
+
+#[test]
 fn the_search_meets_the_criteria_although_the_prediction_is_off() {
     let chain = Chain::new(|_| {});
     let cases: [(Truth, &str); 4] = [

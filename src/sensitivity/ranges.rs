@@ -16,6 +16,9 @@ const MOST_POOLED_GAPS: f32 = 40.0;
 const UNSEEN_GAP: f32 = 0.25;
 /// A limit is sought between its least value and this many times that.
 const WIDEST_HEADROOM: f32 = 64.0;
+/// A channel whose rounding costs less than this share of the mean gets more room, up to this many times as much.
+const SPARE_COST: f32 = 0.25;
+const MOST_SPARE_ROOM: f32 = 4.0;
 const BISECTIONS: usize = 12;
 
 /// One tensor, by channel.
@@ -240,7 +243,17 @@ impl RangeModel {
                 bisect(tail.least(), |limit| tail.relief(limit) > (limit + other) * per_width).min(tail.bound)
             })
         };
-        (0..self.channels()).map(of_channel).collect()
+        let mut limits = (0..self.channels()).map(of_channel).collect_vec();
+        // A channel that seldom fires may fire far harder on the one input that it is tuned to, which no tail shows.
+        // Its zeros round exactly, so more room costs little, and it gets what a small share of the usual cost buys.
+        let cost = |limits: &[f32; 2], rounding: f32| rounding * (limits[0] + limits[1]).powi(2);
+        let usual =
+            izip!(&limits, &self.rounding).map(|(limits, &of)| cost(limits, of)).sum::<f32>() / limits.len() as f32;
+        for (channel, limits) in limits.iter_mut().enumerate() {
+            let room = (SPARE_COST * usual / cost(limits, self.rounding[channel])).sqrt().max(1.0).min(MOST_SPARE_ROOM);
+            *limits = [0, 1].map(|side| (limits[side] * room).min(self.tails[side][channel].bound));
+        }
+        limits
     }
 
     /// Each channel's cost of rounding noise of unit variance.
@@ -281,6 +294,15 @@ mod tests {
         // In a large map, one peak is little beside the rounding of all the other elements.
         assert!(limit(&model(0.5, 100, 1e5, UNBOUNDED)) < 10.0);
         assert_eq!(limit(&model(0.5, 100, 1.0, Range::of(0.0, 12.0))), 12.0);
+    }
+
+    #[test]
+    fn a_channel_that_seldom_fires_gets_spare_room() {
+        let peaks = [[0.0; KEPT_PEAKS], [10.0; KEPT_PEAKS]];
+        let effects = [1.0, 1.0, 1e-4].map(|rounding| Effects { rounding, clipping: [1.0; 2], ..Effects::default() });
+        let peaks = Peaks { channels: vec![peaks; 3], samples: 100, is_unusable: false };
+        let limits = RangeModel::new(&peaks, &effects, UNBOUNDED).unwrap().own_limits(Scheme::QAsymmU8);
+        assert_eq!(limits, [[0.0, 10.0], [0.0, 10.0], [0.0, 40.0]]);
     }
 
     #[test]

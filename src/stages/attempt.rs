@@ -100,12 +100,10 @@ impl Refined<'_> {
             .as_ref()
             .filter(|_| self.context.evaluation.is_some())
             .map(|statistics| &statistics.fingerprints);
-        judge.compare(
-            simulation,
-            true,
-            &self.run("Checking accuracy", samples),
-            tuned_on.unwrap_or(&Default::default()),
-        )
+        let run = self.run("Checking accuracy", samples);
+        let mut comparison = judge.compare(simulation, true, &run, tuned_on.unwrap_or(&Default::default()))?;
+        comparison.may_clip = self.table.is_none() && tuned.planned.ranged().next().is_some();
+        Ok(comparison)
     }
 
     /// `float` runs the tuned network's float form.

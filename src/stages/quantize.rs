@@ -100,7 +100,9 @@ impl Refined<'_> {
                 let own = constraints.adjusted.entry(*node).or_default();
                 *own = Adjustment {
                     scheme: adjustment.scheme.or(own.scheme),
-                    activations: adjustment.activations.or(own.activations),
+                    activations: adjustment
+                        .activations
+                        .or(own.activations.filter(|_| adjustment.scheme != Some(Scheme::Float32))),
                     weight_bits: adjustment.weight_bits.or(own.weight_bits),
                     reason: reason.clone(),
                 };

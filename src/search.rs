@@ -39,6 +39,9 @@ pub fn raise<T>(
     let mut missed = first.choice.clone();
     let (mut latest, mut misses) = ((first.choice.error, first.margin_db), 1.0);
     let mut best = first;
+    // A small file is promised and a faster network is not, so float weights wait until all else has been measured.
+    let small = choices.keeping_size();
+    let mut allowed = &small;
     for looks in 2..=MOST_ATTEMPTS {
         let has_met = best.margin_db >= 0.0;
         let (error, margin_db) = latest;
@@ -51,7 +54,12 @@ pub fn raise<T>(
             () if !has_met && looks == MOST_ATTEMPTS => 0.0,
             () => aimed,
         };
-        let choice = choices.within(budget);
+        let mut choice = allowed.within(budget);
+        let gain_db = 10.0 * (missed.error / choice.error).log10();
+        if !has_met && (looks == MOST_ATTEMPTS || choice.error > budget && gain_db < WORTHWHILE_DB) {
+            allowed = choices;
+            choice = allowed.within(budget);
+        }
         if choice.error >= missed.error || has_met && choice.cost > (1.0 - LEAST_SAVING) * best.choice.cost {
             break;
         }

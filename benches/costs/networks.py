@@ -252,6 +252,8 @@ def block(net: Onnx | Tflite, x: str, kind: str, activation: str, choice: int) -
         "pointwise": lambda: active(net.conv(x, width)),
         "bottleneck": lambda: net.conv(active(net.conv(x, wide)), width),
         "convolution": lambda: active(net.conv(x, width, 3)),
+        "widening": lambda: net.conv(active(net.conv(x, wide, 3)), width),
+        "narrowing": lambda: active(net.conv(active(net.conv(x, wide)), width, 3)),
         "grouped": lambda: active(net.conv(x, width, 3, groups=4)),
         "depthwise": lambda: active(net.conv(x, width, side, groups=width)),
         "inverted": lambda: net.conv(active(net.conv(active(net.conv(x, wide)), wide, side, groups=wide)), width),
@@ -272,7 +274,7 @@ def block(net: Onnx | Tflite, x: str, kind: str, activation: str, choice: int) -
 
 
 MAP_BLOCKS = [
-    *("pointwise", "bottleneck", "convolution", "convolution", "grouped", "depthwise", "depthwise", "inverted"),
+    *("pointwise", "bottleneck", "convolution", "widening", "narrowing", "grouped", "depthwise", "depthwise", "inverted"),
     *("inverted", "normalized", "excited", "scaled", "pooled", "pooled", "strided", "joined", "padded", "mixer"),
 ]
 ROW_BLOCKS = ["dense", "dense", "feed-forward", "feed-forward", "attention"]
@@ -290,9 +292,10 @@ def network(builder: type[Onnx] | type[Tflite], seed: int) -> tuple[Onnx | Tflit
     else:
         size = int(random.choice([8, 14, 28, 56, 112]))
         # Real networks have the more channels, the smaller their maps.
-        width = max(8, int(random.choice([0.5, 0.75, 1, 1.25, 2]) * 1792 / size) // 8 * 8)
+        width = max(8, int(random.choice([0.25, 0.5, 0.75, 1, 1.25, 2]) * 1792 / size) // 8 * 8)
         net = builder(random, [1, 2 * size, 2 * size, 3] if random.random() < 0.3 else [1, size, size, 16])
-        x = net.conv("x", width, 3, stride=2) if net.shapes["x"][3] == 3 else net.conv("x", width)
+        side = int(random.choice([3, 3, 5, 7]))
+        x = net.conv("x", width, side, stride=2) if net.shapes["x"][3] == 3 else net.conv("x", width)
     for _ in range(random.integers(2, 5)):
         x = block(net, x, kind, activation, choice)
     return net, net.dense(x, 16) if kind in ROW_BLOCKS else net.conv(net.conv(x, 16), 16)

@@ -20,6 +20,8 @@ const SIZE_PRICE: f64 = 4.0;
 const CAUTION: f64 = 1.1;
 /// Estimated times within this share of one another are a tie, which the more accurate plan wins.
 const TIE: f64 = 0.05;
+/// The smallest layers, up to this share of the file together, may keep float weights without harm to its size.
+const SMALL_LAYERS: f64 = 0.01;
 /// Four more bits leave this share of a weight's rounding noise.
 const EIGHT_BIT_SHARE: f64 = 1.0 / 256.0;
 /// The prices of error among which a search looks, as powers of two, and how finely.
@@ -57,12 +59,14 @@ struct Variant {
 }
 
 /// The variants that keep a node's activations as they are quantized now, and those that give them more precision.
+#[derive(Clone)]
 struct Variants {
     kept: Vec<Variant>,
     raised: Vec<Variant>,
 }
 
 /// A cost and an error that are due when some of the first nodes keep their activations, and some of the others do not.
+#[derive(Clone)]
 struct Shared {
     kept: Vec<NodeId>,
     raised: Vec<Option<NodeId>>,
@@ -70,6 +74,7 @@ struct Shared {
     error: f64,
 }
 
+#[derive(Clone)]
 pub struct Choices<'a> {
     plan: &'a Plan,
     nodes: BTreeMap<NodeId, Variants>,
@@ -78,6 +83,8 @@ pub struct Choices<'a> {
     ties: Vec<(NodeId, NodeId)>,
     /// The cost of the plan's time that counts as nothing.
     slack: f64,
+    /// The layers whose float weights would show in the file's size.
+    large: Vec<NodeId>,
 }
 
 /// The nodes that must all be raised for a tensor not to be rounded.
@@ -129,7 +136,25 @@ impl<'a> Choices<'a> {
         let estimates = tables.iter().zip(&float_times).filter(|(table, _)| !table.is_nominal);
         let own_time: f64 =
             estimates.map(|(table, whole)| workload.time(table, &|node| Kernel::of(plan, node)) / whole).sum();
-        Self { plan, nodes, shared, ties: ties.collect(), slack: TIE * own_time }
+        let weights = plan.layers.iter().map(|(node, layer)| (layer.linear.rows() * layer.linear.columns(), *node));
+        let mut room = SMALL_LAYERS * (bytes / size_of::<f32>()) as f64;
+        let large = weights.sorted().skip_while(|(weights, _)| {
+            room -= *weights as f64;
+            room >= 0.0
+        });
+        let large = large.map(|(_, node)| node).collect();
+        Self { plan, nodes, shared, ties: ties.collect(), slack: TIE * own_time, large }
+    }
+
+    /// Only the choices in which every large layer keeps integer weights.
+    pub fn keeping_size(&self) -> Self {
+        let mut kept = self.clone();
+        for node in &self.large {
+            if let Some(variants) = kept.nodes.get_mut(node) {
+                variants.raised.retain(|variant| variant.adjustment.scheme != Some(Scheme::Float32));
+            }
+        }
+        kept
     }
 
     /// The plan as it is.

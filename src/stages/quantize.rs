@@ -16,6 +16,8 @@ use crate::search::{self, Choice, Choices, Situation, Trial};
 use crate::sensitivity::{ErrorSources, Quantized};
 use crate::settings::Effort;
 
+/// More than these are of no use to paste.
+const MOST_PRINTED_OVERRIDES: usize = 12;
 const ACCEPT: &str = "To accept the result as it is:\n\n[accuracy]\nmin-sqnr-db = -inf";
 
 pub fn quantize(refined: &Refined<'_>) -> Result<Artifact> {
@@ -148,9 +150,11 @@ impl Refined<'_> {
         } else {
             "`effort = \"balanced\"`"
         };
-        let tables = raised.iter().map(|raised| &raised.pin).join("\n\n");
-        let help =
-            format!("The tensors at fault: {at_fault}.\nTo fix it, use {better}, or add:\n\n{tables}\n\n{ACCEPT}");
+        let fix = match raised.len() {
+            ..=MOST_PRINTED_OVERRIDES => format!("or add:\n\n{}", raised.iter().map(|raised| &raised.pin).join("\n\n")),
+            count => format!("or set a limit under [accuracy]. {count} nodes need more precision."),
+        };
+        let help = format!("The tensors at fault: {at_fault}.\nTo fix it, use {better}, {fix}\n\n{ACCEPT}");
         Ok((self.attempt(&self.constraints, 1)?, Vec::new(), Some(Shortfall { message: missed.message(), help })))
     }
 

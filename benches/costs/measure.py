@@ -147,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runtime", choices=["onnxruntime", "openvino", "litert"])
     parser.add_argument("on", help="the runtime and CPU, as summaries should name them")
-    parser.add_argument("--networks", type=int, default=460)
+    parser.add_argument("--networks", type=int, default=480)
     parser.add_argument("--quantline", type=Path, default=Path("target/release/quantline"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -57,7 +57,8 @@ fn layer_class(linear: &Linear) -> String {
         1 | 9 | 25 if linear.is_depthwise() => format!("depthwise-{taps}{ragged}"),
         _ if linear.is_depthwise() => format!("depthwise{ragged}"),
         _ if window.groups > 1 => "grouped".to_owned(),
-        _ if linear.group_inputs() < CHANNEL_BLOCK / 2 => if taps > 9 { "stem-wide" } else { "stem" }.to_owned(),
+        // Gathering such short patches takes longer than multiplying them.
+        ..=9 if linear.group_inputs() < CHANNEL_BLOCK / 2 => "stem".to_owned(),
         1 => format!("pointwise{ragged}"),
         _ => "convolution".to_owned(),
     }

@@ -94,7 +94,7 @@ impl Slot<'_> {
     }
 
     pub fn write_value(&self, value: &impl Serialize) {
-        if let Ok(bytes) = postcard::to_stdvec(value) {
+        if let Ok(bytes) = postcard::to_vec(value) {
             self.write(&[bytes.into()]);
         }
     }

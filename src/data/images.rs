@@ -89,7 +89,7 @@ impl Recipe {
         let types = entry.inputs.iter().map(|input| input.dtype.to_string()).collect_vec();
         let parts =
             (entry.graph.0, types, geometry.shape([0, 0]), resize, interpolation, crop, keeps_scale, levels, fill);
-        blake3::hash(&postcard::to_stdvec(&parts).expect("plain data serializes"))
+        blake3::hash(&postcard::to_vec(&parts).expect("plain data serializes"))
     }
 
     /// The height and width after scaling. Without `resize`, an image just covers the part to keep.

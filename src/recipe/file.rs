@@ -60,7 +60,7 @@ impl RecipeFile {
 
     /// What the file holds before it is deflated. Equal recipes have equal content.
     pub fn content(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("a recipe is plain data")
+        postcard::to_vec(self).expect("a recipe is plain data")
     }
 
     /// The file around some encoded content.
@@ -96,6 +96,6 @@ impl RecipeFile {
             .take(limit)
             .read_to_end(&mut inflated)
             .map_err(|cause| damaged(&cause.to_string()))?;
-        postcard::from_bytes(&inflated).map_err(|_| damaged("its content is cut short, too large or malformed"))
+        postcard::from_bytes_exact(&inflated).map_err(|_| damaged("its content is cut short, too large or malformed"))
     }
 }

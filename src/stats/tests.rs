@@ -159,7 +159,7 @@ fn merging_is_exact_in_any_order_and_survives_storage() {
     parts.iter().for_each(|part| added.add(part));
     parts.iter().rev().for_each(|part| merged.merge(&histogram_of(part)));
     assert_eq!(added, merged);
-    assert_eq!(postcard::from_bytes::<Histogram>(&postcard::to_stdvec(&added).unwrap()).unwrap(), added);
+    assert_eq!(postcard::from_bytes::<Histogram>(&postcard::to_vec(&added).unwrap()).unwrap(), added);
 }
 
 #[test]

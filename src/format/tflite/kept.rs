@@ -15,7 +15,7 @@ pub trait Kept: Serialize + DeserializeOwned + Default {
     }
 
     fn packed(&self) -> Bytes {
-        postcard::to_stdvec(self).expect("plain data serializes").into()
+        postcard::to_vec(self).expect("plain data serializes").into()
     }
 }
 

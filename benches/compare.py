@@ -82,6 +82,16 @@ def timed(command: list[str | Path], log: Path) -> tuple[float, float, int]:
     return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), child.returncode
 
 
+def estimate(snapshot: Path) -> float | None:
+    """The speed that a snapshot predicts for this kind of CPU. Only Linux says which kind that is."""
+    cpu = Path("/proc/cpuinfo")
+    if not cpu.exists():
+        return None
+    kind = "with" if "vnni" in cpu.read_text() else "without"
+    found = re.search(rf'{kind} VNNI" +times-float~([\d.]+)', snapshot.read_text(encoding="utf-8"))
+    return float(found[1]) if found else None
+
+
 def measure(options: argparse.Namespace, network: Path, row: str, samples: list[Path]) -> Result:
     calibration, evaluation = (path.resolve() for path in samples)
     folder = options.out / network.stem
@@ -98,8 +108,7 @@ def measure(options: argparse.Namespace, network: Path, row: str, samples: list[
     if status:
         return replace(result, failure=f"exit status {status}; see {log}")
     if row in catalog.OURS:
-        estimates = re.findall(r"times-float~([\d.]+)", out.with_suffix(".snap").read_text(encoding="utf-8"))
-        result.estimated_speedup = float(estimates[0]) if estimates else None
+        result.estimated_speedup = estimate(out.with_suffix(".snap"))
     result.megabytes = out.stat().st_size / 1e6
     if options.no_score or row in catalog.UNSCORED:
         return result

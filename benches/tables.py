@@ -20,7 +20,7 @@ FIGURES = [
     ("Top-1 accuracy", "top1", ".1%"),
     ("Top-1 accuracy of the float network", "float_top1", ".1%"),
     ("Inference speed against the float network", "speedup", ".2f"),
-    ("Its estimate, for the first kind of CPU that the target describes", "estimated_speedup", ".2f"),
+    ("Its estimate", "estimated_speedup", ".2f"),
     ("Share of weighted layers in integer kernels", "integer_share", ".2f"),
     ("File size, MB", "megabytes", ".1f"),
     ("Seconds to quantize", "seconds", ".2f"),

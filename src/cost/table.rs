@@ -12,8 +12,15 @@ macro_rules! built_in {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!($name, ".toml")))),*] };
 }
 
-const BUILT_IN: &[(&str, &str)] =
-    built_in!["onnxruntime-vnni", "onnxruntime-avx2", "openvino-vnni", "litert-vnni", "nominal"];
+const BUILT_IN: &[(&str, &str)] = built_in![
+    "onnxruntime-vnni",
+    "onnxruntime-avx2",
+    "openvino-vnni",
+    "openvino-avx2",
+    "litert-vnni",
+    "litert-avx2",
+    "nominal"
+];
 
 /// Nanoseconds per unit of work.
 type Rates = BTreeMap<String, f64>;

@@ -15,6 +15,11 @@ def cpu(path, samples):
     return each(session(path), samples)
 
 
+def unfused(path, samples):
+    """The graph as written, for other targets' files. Their full 8-bit weights saturate x86 kernels without VNNI."""
+    return each(session(path, disable_quant_qdq="1"), samples)
+
+
 def openvino(path, samples):
     import openvino
 

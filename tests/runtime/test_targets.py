@@ -105,7 +105,7 @@ def test_tensorrt_can_merge_each_convolution_with_its_add_and_relu(tmp_path):
     )
     stored = constants(graph)
     assert not any(stored[node.input[2]].any() for node in graph.node if node.op_type.endswith("quantizeLinear"))
-    assert trial.worst_channel_db(2) > 20
+    assert trial.worst_channel_db(2, onnx_runtimes.unfused) > 20
 
 
 def test_tensorrt_computes_in_float16_what_is_not_int8(tmp_path):
@@ -119,7 +119,7 @@ def test_tensorrt_computes_in_float16_what_is_not_int8(tmp_path):
     types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
     written = {node.op_type: types.get(node.output[0]) for node in graph.node}
     assert written["Softmax"] == written["LayerNormalization"] == onnx.TensorProto.FLOAT16
-    assert trial.worst_channel_db() > 20
+    assert trial.worst_channel_db(run=onnx_runtimes.unfused) > 20
 
 
 def test_tensorrt_gets_blocks_only_on_4_bit_dense_layers_that_they_divide(tmp_path):

@@ -57,15 +57,32 @@ impl Evidence<'_> {
         writers.find(|node| !matches!(node.kind(), Kind::Reshape | Kind::Mover))
     }
 
-    fn traits(&self) -> Traits {
-        let (mut pending, mut seen, mut has_probabilities) = (vec![self.value], HashSet::new(), false);
+    /// The nodes that compute the output, back to the last layers and with them.
+    fn head(&self) -> Vec<&Node> {
+        let (mut pending, mut seen, mut nodes) = (vec![self.value], HashSet::new(), Vec::new());
         while let Some(value) = pending.pop() {
-            let writer = self.wiring.writer(value).filter(|node| node.kind() != Kind::Weighted && seen.insert(node.id));
-            has_probabilities |=
-                writer.is_some_and(|node| matches!(node.kind(), Kind::Softmax | Kind::Function(Function::Sigmoid)));
-            pending.extend(writer.into_iter().flat_map(Node::input_values));
+            let Some(writer) = self.wiring.writer(value).filter(|node| seen.insert(node.id)) else { continue };
+            if writer.kind() != Kind::Weighted {
+                pending.extend(writer.input_values());
+            }
+            nodes.push(writer);
         }
-        Traits { is_rectified: self.origin().is_some_and(|node| node.kind() == Kind::Clamp), has_probabilities }
+        nodes
+    }
+
+    fn traits(&self) -> Traits {
+        let is_probability = |node: &Node| matches!(node.kind(), Kind::Softmax | Kind::Function(Function::Sigmoid));
+        Traits {
+            is_rectified: self.origin().is_some_and(|node| node.kind() == Kind::Clamp),
+            has_probabilities: self.head().into_iter().any(is_probability),
+        }
+    }
+
+    /// An axis that is longer than all the last layers' channels together counts positions, such as a detector's anchors.
+    fn most_channels(&self) -> usize {
+        let layers = self.head().into_iter().filter(|node| node.kind() == Kind::Weighted);
+        let widths = layers.map(|layer| self.network.linear(layer).map_or(MANY_POSITIONS, |linear| linear.outputs()));
+        widths.sum1::<usize>().unwrap_or(MANY_POSITIONS).min(MANY_POSITIONS)
     }
 
     fn depends_on_floats(&self) -> bool {
@@ -140,8 +157,8 @@ impl Evidence<'_> {
             None => vec![ChannelAxis::Last],
         };
         let shortest = candidates.iter().map(|axis| axis.size(shape)).min().unwrap_or(0);
-        let is_plausible =
-            |axis: &ChannelAxis| self.is_steady(*axis) && axis.size(shape) <= MANY_POSITIONS.max(shortest);
+        let longest = self.most_channels().max(shortest);
+        let is_plausible = |axis: &ChannelAxis| self.is_steady(*axis) && axis.size(shape) <= longest;
         let axes = candidates.iter().copied().filter(is_plausible).map(Some).collect_vec();
         // One long row whose channels no layer shows is a signal over time.
         let is_signal = !self.axes.contains_key(&self.value) && shape.len() < 3 && shortest > 4 * MANY_POSITIONS;
@@ -166,8 +183,10 @@ impl Evidence<'_> {
         let is_layer = self.origin().is_some_and(|node| matches!(node.kind(), Kind::Weighted | Kind::Add));
         let name = self.network[self.value].name.to_lowercase();
         let is_named = ["logit", "class", "score", "prob"].iter().any(|word| name.contains(word));
+        // Each result of a sigmoid is a decision of its own, so their order says nothing.
+        let is_sigmoid = self.origin().is_some_and(|node| node.kind() == Kind::Function(Function::Sigmoid));
         let looks_like_classes = |axis: ChannelAxis| {
-            (is_named || is_layer && axis.size(shape) >= MANY_CLASSES)
+            (is_named && !is_sigmoid || is_layer && axis.size(shape) >= MANY_CLASSES)
                 && self.profile(Some(axis), |x| x, Traits::default()).could_be_classes()
         };
         match self.row_axis() {

@@ -234,3 +234,18 @@ def test_pasted_advice_gains_about_what_it_predicts(job):
     assert sqnr_db(*job.both()) - before == pytest.approx(advice[0]["gain_db"], abs=3)
     for other in advice[1:]:
         job.run(*settings, other["table"])
+
+
+def test_a_row_of_sigmoids_is_not_classes_whatever_its_name(job):
+    nodes, stored = perceptron(24, 12, result="a")
+    job.onnx([*nodes, node("Sigmoid", "a", "speech_probs")], stored, ROWS, {"speech_probs": FLOAT})
+    assert by_name(job.run())["speech_probs"]["kind"] == "values"
+
+
+def test_a_detectors_anchors_are_not_channels(job):
+    """Most anchors see next to nothing, and as channels of their own they would count as drowned."""
+    images = normal(0, COUNT, 8, 12, 12) * np.where(np.arange(12) < 6, 1, 1e-3).astype(np.float32)
+    nodes = [node("Conv", "x w", "h"), node("Conv", "h v", "map"), node("Reshape", "map shape")]
+    stored = {"w": normal(1, 16, 8, 1, 1), "v": normal(2, 1, 16, 1, 1), "shape": np.int64([1, 144, 1])}
+    reported = job.onnx(nodes, stored, images).run(EVERYWHERE)
+    assert reported["raised"] == [] and job.worst_db() > 25

@@ -1,5 +1,6 @@
 //! TFLite's form: operators on integer tensors that carry their scales, with conversions only at the borders.
 
+mod halves;
 mod layers;
 
 use std::collections::{BTreeMap, HashMap};
@@ -17,14 +18,17 @@ use crate::tensor::{DType, Tensor};
 struct Lowering<'a> {
     plan: &'a Plan,
     quantization: &'a Quantization,
+    target: &'a Target,
     /// By their inputs, the clamps that the node before them takes over.
     absorbed: HashMap<ValueId, &'a Node>,
     /// The codes that hold a float value. Integer nodes read and write these in its place.
     codes: HashMap<ValueId, ValueId>,
     params: BTreeMap<ValueId, Params>,
+    /// What float nodes read in place of a constant that is stored in float16.
+    widened: HashMap<ValueId, ValueId>,
 }
 
-pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, _: &Target) -> Result<Network> {
+pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, target: &Target) -> Result<Network> {
     let wiring = Wiring::new(network);
     let absorbable = |(&unclamped, &clamped): (&ValueId, &ValueId)| {
         let clamp = wiring.writer(clamped)?;
@@ -32,7 +36,8 @@ pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization,
         (is_needless || tflite::fuse(wiring.writer(unclamped)?, clamp).is_some()).then_some((unclamped, clamp))
     };
     let absorbed = plan.absorbed.iter().filter_map(absorbable).collect();
-    let mut lowering = Lowering { plan, quantization, absorbed, codes: HashMap::new(), params: BTreeMap::new() };
+    let (codes, params, widened) = Default::default();
+    let mut lowering = Lowering { plan, quantization, target, absorbed, codes, params, widened };
     let mut lowered = edges::rewrite(network, plan, &mut lowering);
     // This comes last, because handing an output's name over to its codes replaces their quantization.
     for (codes, Params { scale, offset, .. }) in lowering.params {
@@ -168,7 +173,10 @@ impl Dialect for Lowering<'_> {
         let output = node.output(0).and_then(|output| self.params.get(&output)).copied();
         match self.plan.layers.contains_key(&node.id) {
             true => layers::append(draft, node, output, self.plan, self.quantization),
-            false => draft.nodes.push(node),
+            false => {
+                self.keep_halves(draft, &mut node);
+                draft.nodes.push(node);
+            }
         }
     }
 }

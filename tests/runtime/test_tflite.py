@@ -228,6 +228,19 @@ def test_what_is_not_interpreted_survives(tmp_path):
     assert zipfile.ZipFile(result).read("labels.txt") == b"cat\ndog\n"
 
 
+def test_float_layers_of_a_float16_source_keep_float16_weights(tmp_path):
+    def build(g, x):
+        weights = g.op("DEQUANTIZE", [floats(192, 192).astype(np.float16)], [192, 192])
+        for _ in range(2):
+            x = g.op("FULLY_CONNECTED", [x, weights, floats(192)], [1, 192], options("FullyConnected"))
+        return x
+
+    source = prepare(tmp_path, network(build).file())
+    result = run(tmp_path, "quantize.scheme=Float32")
+    assert result.stat().st_size < 1.01 * source.stat().st_size
+    assert np.array_equal(litert(result, SAMPLES), litert(source, SAMPLES))
+
+
 def test_sparse_weights_are_read_in_blocks(tmp_path):
     """Two of the four 2 x 2 blocks of a 4 x 4 matrix are stored: the upper right and the lower left."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from catalog import CROP, MEAN, RESIZE, STD, TOKENS, reads_text, tokenizer_of
 from numpy.typing import NDArray
 from PIL import Image
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 Feed = dict[str, NDArray[Any]]
 Labelled = tuple[Feed, int | None]
@@ -43,9 +43,9 @@ def images(folder: Path) -> Iterator[Labelled]:
 
 
 def sentences(network: Path, source: Path) -> Iterator[Labelled]:
-    tokenizer = Tokenizer.from_file(str(tokenizer_of(network)))
-    tokenizer.enable_padding(length=TOKENS)
-    tokenizer.enable_truncation(TOKENS)
+    settings = Tokenizer.from_file(tokenizer_of(network))
+    settings.padding, settings.truncation = Padding(length=TOKENS), Truncation(TOKENS)
+    tokenizer = settings.compile()
     for row in table(source, delimiter="\t", quoting=csv.QUOTE_NONE):
         tokens = tokenizer.encode(row["text"])
         inputs = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}

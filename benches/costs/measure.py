@@ -50,7 +50,7 @@ def load(runtime: str, path: Path, sample: NDArray[Any]) -> Callable[[], object]
     interpreter = Interpreter(str(path), num_threads=1)
     interpreter.allocate_tensors()
     interpreter.set_tensor(interpreter.get_input_details()[0]["index"], sample)
-    return interpreter.invoke  # type: ignore[no-any-return]
+    return interpreter.invoke
 
 
 class Stopwatch:
@@ -91,7 +91,9 @@ def forms(net: networks.Builder, runtime: str) -> Iterator[str]:
         yield f'quantize.activations = "float"\nquantize.weight-bits = 4\nquantize.granularity = "{blocks}"'
 
 
-def measurements(options: argparse.Namespace, seed: int, folder: Path, watch: Stopwatch) -> Iterator[tuple[Terms, float]]:
+def measurements(
+    options: argparse.Namespace, seed: int, folder: Path, watch: Stopwatch
+) -> Iterator[tuple[Terms, float]]:
     net, output = networks.network(builder_of(options.runtime), seed)
     source, result, pipeline = folder / f"float{net.suffix}", folder / f"out{net.suffix}", folder / "net.toml"
     source.write_bytes(net.file(output))

@@ -151,8 +151,14 @@ class Tflite(Builder):
         _, height, _, channels = self.shapes[x]
         shape, window = [1, *[-(-height // stride)] * 2, width], {"strideH": stride, "strideW": stride}
         if groups == channels > 1:
-            operands: list[str | Array] = [x, self.weights(1, side, side, width, inputs=side * side), self.weights(width)]
-            return self.op("DEPTHWISE_CONV_2D", operands, shape, options("DepthwiseConv2D", depthMultiplier=1, **window))
+            operands: list[str | Array] = [
+                x,
+                self.weights(1, side, side, width, inputs=side * side),
+                self.weights(width),
+            ]
+            return self.op(
+                "DEPTHWISE_CONV_2D", operands, shape, options("DepthwiseConv2D", depthMultiplier=1, **window)
+            )
         kernel = self.weights(width, side, side, channels // groups, inputs=side * side * channels // groups)
         return self.op("CONV_2D", [x, kernel, self.weights(width)], shape, options("Conv2D", **window))
 
@@ -274,7 +280,17 @@ def block(net: Onnx | Tflite, x: str, kind: str, activation: str, choice: int) -
 
 
 MAP_BLOCKS = [
-    *("pointwise", "bottleneck", "convolution", "widening", "narrowing", "grouped", "depthwise", "depthwise", "inverted"),
+    *(
+        "pointwise",
+        "bottleneck",
+        "convolution",
+        "widening",
+        "narrowing",
+        "grouped",
+        "depthwise",
+        "depthwise",
+        "inverted",
+    ),
     *("inverted", "normalized", "excited", "scaled", "pooled", "pooled", "strided", "joined", "padded", "mixer"),
 ]
 ROW_BLOCKS = ["dense", "dense", "feed-forward", "feed-forward", "attention"]

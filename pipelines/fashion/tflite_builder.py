@@ -22,7 +22,7 @@ class Graph:
 
     def __init__(self, model: Any, subgraph: Any = None) -> None:
         self.model = model
-        self.subgraph = subgraph or schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
+        self.subgraph: Any = subgraph or schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
         if subgraph is None:
             model.subgraphs.append(self.subgraph)
         self.index: int = model.subgraphs.index(self.subgraph)

@@ -202,8 +202,10 @@ fn of_sample(values: &[f32], gradients: &[f32], channels: usize) -> Vec<Sums> {
     let [mins, maxes] = extremes(values, channels);
     let (mut totals, mut weights) = (vec![0.0; width], Vec::new());
     dispatch!(Level::new(), simd => add_weighted_rows(simd, values, gradients, &mut totals, &mut weights));
-    let weight =
-        (weights.iter().copied().map(f64::from).sum::<f64>() * (width / channels) as f64).max(f64::MIN_POSITIVE);
+    // A row holds several positions, and the last may hold fewer.
+    let positions = values.chunks(width).map(|row| (row.len() / channels) as f64);
+    let weight: f64 = izip!(&weights, positions).map(|(&weight, positions)| f64::from(weight) * positions).sum();
+    let weight = weight.max(f64::MIN_POSITIVE);
     let means = (0..channels).map(|channel| fold(&totals, channel) / weight).collect_vec();
     let offsets = means.iter().map(|mean| mean * mean).sum::<f64>() / channels as f64;
     let smoothness =

@@ -162,10 +162,13 @@ fn with_errors(
     if let Some(estimate) = estimate {
         let best = estimate.speeds.iter().map(|speed| speed.speedup).fold(0.0, f64::max);
         if best < LEAST_SPEEDUP && !optimized.plan.encodings.is_empty() {
-            record.notes.push(match optimized.integer() {
-                Integer::WhereFaster => "Integer kernels cannot make this network faster on this target at this accuracy, so the gain is in size.",
-                Integer::Everywhere => "Integer kernels do not pay for this network on this target; `integer = \"where-faster\"` avoids them.",
-            }.to_owned());
+            let is_forced = optimized.integer() == Integer::Everywhere && record.integer_share > 0.0;
+            let note = if is_forced {
+                "Integer kernels do not pay for this network on this target; `integer = \"where-faster\"` avoids them."
+            } else {
+                "Integer kernels cannot make this network faster on this target at this accuracy."
+            };
+            record.notes.push(note.to_owned());
         }
         (record.speeds, record.work) = (estimate.speeds, estimate.work);
     }

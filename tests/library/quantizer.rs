@@ -134,7 +134,9 @@ fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
     let sizes = Array2::from_shape_fn((1, 32), |(_, channel)| if channel % 8 == 0 { 30.0 } else { 1.0 });
     let mut builder = NetworkBuilder::default();
     let mut tensor = builder.input("x", &[16, 32]);
-    let layers = [random(32, 32) * &sizes, random(32, 32) / sizes.t(), random(32, 32)];
+    // Trained weights have long tails, as products do.
+    let mut weights = || random(32, 32) * random(32, 32) * 2.5;
+    let layers = [weights() * &sizes, weights() / sizes.t(), weights()];
     for (index, weights) in layers.iter().enumerate() {
         let constants = [builder.constant("w", weights.view()), builder.constant("b", random(1, 32).row(0))];
         tensor = builder.node(&format!("fc{index}"), "Gemm", &[tensor, constants[0], constants[1]], &[]);

@@ -46,9 +46,9 @@ def kernels(path, **config):
         return Counter(node.op_type for node in onnx.load(Path(scratch) / "fused.onnx").graph.node)
 
 
-def outputs(path, samples):
+def outputs(path, samples, **config):
     """The first output for each row of the arrays in `samples`, stacked."""
-    network = session(path)
+    network = session(path, **config)
     rows = zip(*samples.values(), strict=True)
     feeds = ({name: value[None] for name, value in zip(samples, row, strict=True)} for row in rows)
     return np.concatenate([network.run(None, feed)[0] for feed in feeds])

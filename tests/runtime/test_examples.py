@@ -47,7 +47,9 @@ def probabilities(path):
     """Converts at the ends of a network that takes and gives integers, as its user would."""
     graph = onnx.load(path).graph
     if graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
-        return outputs(path, {"images": IMAGES})
+        # The full 8-bit weights of the example for Arm would saturate x86 kernels without VNNI.
+        unfused = {"disable_quant_qdq": "1"} if path.name.startswith("qasymm-s8") else {}
+        return outputs(path, {"images": IMAGES}, **unfused)
     first = next(node for node in graph.node if node.input[0] == "images")
     last = next(node for node in graph.node if node.output[0] == "probabilities")
     (scale, offset), (out_scale, out_offset) = ([constants(graph)[name] for name in n.input[1:]] for n in (first, last))

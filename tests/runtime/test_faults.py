@@ -100,7 +100,8 @@ def test_products_at_their_maximum_do_not_saturate(case, sign, effort):
     samples = np.random.default_rng(0).random((32, 64), np.float32)
     samples[0] = 1
     case.write([node("MatMul", "x w", "y")], {"w": np.full((64, 16), sign, np.float32)}, samples)
-    case.run(f"--set=quantize.effort={effort}")
+    # The search would take the layer out of the integer kernel that is under test.
+    case.run(f"--set=quantize.effort={effort}", "--set=accuracy.min-sqnr-db=-inf")
     assert case.both()[1][0] == pytest.approx(64 * sign, rel=0.01)
     assert_cannot_saturate(case.result)
 

@@ -1,6 +1,7 @@
 """Where integers are used and where they are not, judged on the runtimes."""
 
 import numpy as np
+import onnx_runtimes
 import pytest
 import tflite_runtimes
 from onnx_support import FLOAT_KERNELS, kernels, sqnr_db
@@ -94,7 +95,8 @@ def test_an_onnx_pad_value_sets_no_scale(tmp_path, target, value):
     middle = "p = Pad(a, pads, low) h = MaxPool<kernel_shape=[3,3]>(p)"
     trial = Trial(tmp_path, between_convolutions(middle, pads=[0, 0, 1, 1] * 2, low=value), MAP)
     trial.run(target=target, scheme="QAsymmU8")
-    assert sqnr_db(trial.outputs(trial.source), trial.outputs(trial.result)) > 25
+    run = onnx_runtimes.unfused if target == "qnn" else onnx_runtimes.cpu
+    assert sqnr_db(trial.outputs(trial.source), run(trial.result, trial.samples)) > 25
 
 
 @pytest.mark.parametrize("function", ["Log(m)", "Sqrt(m)", "Reciprocal(m)", "Pow(m, third)", "Div(third, m)"])

@@ -186,7 +186,7 @@ fn changes_do_not_match() {
 }
 
 #[test]
-fn only_after_gptq_may_an_output_move_by_its_uncertainty() {
+fn an_output_may_move_by_its_standard_error_and_by_two_after_gptq() {
     let matches = |gptq: bool, loss_db: f64| {
         let [earlier, later] = [0.0, loss_db].map(|loss_db| {
             let mut record = record();
@@ -196,7 +196,8 @@ fn only_after_gptq_may_an_output_move_by_its_uncertainty() {
         });
         later.matches(&earlier)
     };
-    assert_eq!([matches(true, 1.1), matches(true, 1.4), matches(false, 1.1)], [true, false, false]);
+    assert_eq!([0.6, 0.8].map(|loss_db| matches(false, loss_db)), [true, false]);
+    assert_eq!([1.1, 1.4].map(|loss_db| matches(true, loss_db)), [true, false]);
 }
 
 #[test]

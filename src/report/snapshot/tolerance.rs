@@ -36,11 +36,11 @@ fn ends(value: &str) -> Option<[f64; 2]> {
     Some([number(min)?, number(max)?])
 }
 
-/// In GPTQ one flipped code changes all later ones, so other last bits give a new draw of the rounding errors. An
-/// output's figures then move as they would on other samples: by up to two standard errors.
+/// One flipped code changes later roundings, so other last bits give a new draw of part of the rounding errors. An
+/// output's figures then move by up to a standard error, and by two after GPTQ, where every later code changes.
 fn drift_db(line: &Line) -> f64 {
     let uncertainty = || line.cell("sqnr")?.value.split_once('±')?.1.parse::<f64>().ok();
-    if line.follows_gptq { 2.0 * uncertainty().unwrap_or(0.0) } else { 0.0 }
+    uncertainty().unwrap_or(0.0) * if line.follows_gptq { 2.0 } else { 1.0 }
 }
 
 fn are_close(key: &str, a: [f64; 2], b: [f64; 2], line: &Line) -> bool {

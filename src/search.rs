@@ -10,7 +10,7 @@ pub use choices::{Choice, Choices, Situation, rounders};
 
 /// Each attempt costs as much as the first did, and is another look at the same samples.
 const MOST_ATTEMPTS: usize = 6;
-/// How far above a criterion an attempt aims, in decibels. It grows with each miss.
+/// How far above a criterion an attempt aims, in decibels. Until one passes, it grows with each miss.
 const SPARE_DB: f64 = 0.75;
 /// A result that meets its criteria is tried with less precision only for this share of the cost, or more.
 const LEAST_SAVING: f64 = 0.03;
@@ -28,42 +28,35 @@ pub struct Trial<T> {
 }
 
 /// Raises precision from `first`, which misses a criterion. Predicted errors say what to raise, and measured ones how
-/// much. `attempt` gets a choice and the number of looks so far, that one included.
+/// much.
 ///
 /// Returns the cheapest trial that meets everything. Failing that, it returns the cheapest that is about as good as any.
 pub fn raise<T>(
     choices: &Choices<'_>,
     first: Trial<T>,
-    mut attempt: impl FnMut(Choice, usize) -> Result<Trial<T>>,
+    mut attempt: impl FnMut(Choice) -> Result<Trial<T>>,
 ) -> Result<Trial<T>> {
     let mut missed = first.choice.clone();
     let (mut latest, mut misses) = ((first.choice.error, first.margin_db), 1.0);
     let mut best = first;
-    // A small file is promised and a faster network is not, so float weights wait until all else has been measured.
-    let small = choices.keeping_size();
-    let mut allowed = &small;
-    for looks in 2..=MOST_ATTEMPTS {
+    for attempts in 2..=MOST_ATTEMPTS {
         let has_met = best.margin_db >= 0.0;
         let (error, margin_db) = latest;
-        let aimed = error * 10f64.powf((margin_db - SPARE_DB * misses) / 10.0);
+        let spare_db = if has_met { SPARE_DB } else { SPARE_DB * misses };
+        let aimed = error * 10f64.powf((margin_db - spare_db) / 10.0);
         let budget = match () {
             // Between a miss and a pass, a step that leaves the gap would learn nothing.
             () if has_met && !(best.choice.error..missed.error).contains(&aimed) => {
                 (best.choice.error * missed.error).sqrt()
             }
-            () if !has_met && looks == MOST_ATTEMPTS => 0.0,
+            () if !has_met && attempts == MOST_ATTEMPTS => 0.0,
             () => aimed,
         };
-        let mut choice = allowed.within(budget);
-        let gain_db = 10.0 * (missed.error / choice.error).log10();
-        if !has_met && (looks == MOST_ATTEMPTS || choice.error > budget && gain_db < WORTHWHILE_DB) {
-            allowed = choices;
-            choice = allowed.within(budget);
-        }
+        let choice = choices.within(budget);
         if choice.error >= missed.error || has_met && choice.cost > (1.0 - LEAST_SAVING) * best.choice.cost {
             break;
         }
-        let trial = attempt(choice, looks)?;
+        let trial = attempt(choice)?;
         latest = (trial.choice.error, trial.margin_db);
         if trial.margin_db < 0.0 {
             (missed, misses) = (trial.choice.clone(), misses + 1.0);

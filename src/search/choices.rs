@@ -146,15 +146,16 @@ impl<'a> Choices<'a> {
         Self { plan, nodes, shared, ties: ties.collect(), slack: TIE * own_time, large }
     }
 
-    /// Only the choices in which every large layer keeps integer weights.
-    pub fn keeping_size(&self) -> Self {
-        let mut kept = self.clone();
+    /// Only the choices in which every large layer keeps integer weights. `None` if there are no others.
+    pub fn keeping_size(&self) -> Option<Self> {
+        let (mut kept, mut removed) = (self.clone(), 0);
         for node in &self.large {
             if let Some(variants) = kept.nodes.get_mut(node) {
-                variants.raised.retain(|variant| variant.adjustment.scheme != Some(Scheme::Float32));
+                let is_float = |variant: &mut Variant| variant.adjustment.scheme == Some(Scheme::Float32);
+                removed += variants.raised.extract_if(.., is_float).count();
             }
         }
-        kept
+        (removed > 0).then_some(kept)
     }
 
     /// The plan as it is.

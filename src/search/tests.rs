@@ -70,9 +70,8 @@ impl Chain {
             Trial { choice, margin_db, is_acceptable: margin_db >= 0.0, result: () }
         };
         let (choices, mut attempts) = (self.choices(), 1);
-        let attempt = |choice, looks| {
+        let attempt = |choice| {
             attempts += 1;
-            assert_eq!(looks, attempts);
             Ok(trial(choice))
         };
         (raise(&choices, trial(choices.unchanged()), attempt).unwrap(), attempts)
@@ -166,4 +165,11 @@ fn precision_that_does_not_help_is_not_taken() {
     let chain = Chain::new(|_| {});
     let (found, attempts) = chain.search(|_| 4.0);
     assert!(found.choice.adjustments.is_empty() && !found.is_acceptable && (2..=MOST_ATTEMPTS).contains(&attempts));
+}
+
+#[test]
+fn choices_that_keep_the_size_leave_large_layers_their_integer_weights() {
+    let chain = Chain::new(|_| {});
+    let small = chain.choices().keeping_size().expect("every layer is large");
+    assert!(!chain.letters(&small.within(0.1)).contains('f') && small.keeping_size().is_none());
 }

@@ -9,7 +9,7 @@ use crate::cost::Workload;
 use crate::error::Result;
 use crate::evaluate::{Check, Demand};
 use crate::lower;
-use crate::plan::{Adjustment, Compute};
+use crate::plan::{Adjustment, Compute, Plan};
 use crate::record::{Raised, Record, Shortfall};
 use crate::scheme::Scheme;
 use crate::search::{self, Choice, Choices, Situation, Trial};
@@ -70,33 +70,20 @@ impl Refined<'_> {
         Ok(sensitivities.sources(&self.optimized.network, &quantized))
     }
 
-    /// Searches for an attempt that meets what `first` has missed.
-    fn meet(&self, first: Attempt, missed: &Check) -> Result<(Attempt, Vec<Raised>, Option<Shortfall>)> {
+    /// Searches for an attempt that meets what `first` has missed. `errors` are those of `first`, whose plan is `plan`.
+    fn search(&self, first: Attempt, plan: &Plan, errors: &ErrorSources, reason: &str) -> Result<Trial<Attempt>> {
         let (network, target) = (&self.optimized.network, &self.optimized.target);
-        let (plan, errors, tables) =
-            (self.plan_with(&self.constraints)?, self.error_sources(&first.tuned)?, self.optimized.search_tables());
-        let workload = Workload::new(network, self.sizes.as_ref().expect("samples give sizes"), target);
-        let choices = Choices::new(&Situation {
-            network,
-            plan: &plan,
-            target,
-            workload: &workload,
-            tables: &tables,
-            errors: &errors,
-        });
-        let reason = format!(
-            "search: the {} of `{}` missed {}",
-            missed.criterion.metric.describe().1,
-            missed.output,
-            missed.demand()
-        );
+        let tables = &self.optimized.search_tables();
+        let workload = &Workload::new(network, self.sizes.as_ref().expect("samples give sizes"), target);
+        let situation = Situation { network, plan, target, workload, tables, errors };
         let trial = |choice: Choice, mut attempt: Attempt| {
             // Programs hold packed weights, and only the attempt that is written needs them again.
             (attempt.tuned.scaled, attempt.tuned.simulation) = (None, None);
             let margin_db = self.tightest(&attempt).map_or(f64::INFINITY, |check| check.margin_db);
             Trial { choice, margin_db, is_acceptable: attempt.fault().is_none(), result: attempt }
         };
-        let attempt = |choice: Choice, looks| {
+        let mut looks = 1;
+        let mut attempt = |choice: Choice| {
             let mut constraints = self.constraints.clone();
             for (node, adjustment) in &choice.adjustments {
                 let own = constraints.adjusted.entry(*node).or_default();
@@ -106,12 +93,42 @@ impl Refined<'_> {
                         .activations
                         .or(own.activations.filter(|_| adjustment.scheme != Some(Scheme::Float32))),
                     weight_bits: adjustment.weight_bits.or(own.weight_bits),
-                    reason: reason.clone(),
+                    reason: reason.to_owned(),
                 };
             }
+            looks += 1;
             self.attempt(&constraints, looks).map(|attempt| trial(choice, attempt))
         };
-        let found = search::raise(&choices, trial(choices.unchanged(), first), attempt)?;
+        let choices = Choices::new(&situation);
+        let first = trial(choices.unchanged(), first);
+        // A small file is promised and a faster network is not, so float weights wait until all else has been measured.
+        let Some(keeping_size) = choices.keeping_size() else { return search::raise(&choices, first, attempt) };
+        let mut found = search::raise(&keeping_size, first, &mut attempt)?;
+        if found.margin_db >= 0.0 {
+            return Ok(found);
+        }
+        // Between float kernels, channel scaling serves the weights alone, which changes what each layer's rounding costs.
+        let mut errors = errors.clone();
+        for (node, error) in self.error_sources(&found.result.tuned)?.weights {
+            let is_widened = found.choice.adjustments.get(&node).is_some_and(|raised| raised.weight_bits.is_some());
+            if let Some(earlier) = errors.weights.get_mut(&node).filter(|_| !is_widened) {
+                found.choice.error += error - std::mem::replace(earlier, error);
+            }
+        }
+        search::raise(&Choices::new(&Situation { errors: &errors, ..situation }), found, attempt)
+    }
+
+    /// Gives the attempt to write, with the nodes that it raises, or the reason to write none.
+    fn meet(&self, first: Attempt, missed: &Check) -> Result<(Attempt, Vec<Raised>, Option<Shortfall>)> {
+        let network = &self.optimized.network;
+        let (plan, errors) = (self.plan_with(&self.constraints)?, self.error_sources(&first.tuned)?);
+        let reason = format!(
+            "search: the {} of `{}` missed {}",
+            missed.criterion.metric.describe().1,
+            missed.output,
+            missed.demand()
+        );
+        let found = self.search(first, &plan, &errors, &reason)?;
         let adjusted = &found.result.tuned.recipe.constraints.adjusted;
         let raised = network.nodes().filter(|node| found.choice.adjustments.contains_key(&node.id));
         let raised = raised.map(|node| Raised {

@@ -12,11 +12,18 @@ IMAGE_NETWORKS = {
     "convnext_atto": "convnext_atto.d2_in1k",
     "densenet121": "densenet121.ra_in1k",
     "deit_tiny": "deit_tiny_patch16_224.fb_in1k",
+    "swin_tiny": "swin_tiny_patch4_window7_224.ms_in1k",
+    "dinov2_small": "facebook/dinov2-small",
 }
 TEXT_NETWORKS = {
     "minilm": "Xenova/all-MiniLM-L6-v2",
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "t5_encoder": "google-t5/t5-small",
+    "distilgpt2": "distilbert/distilgpt2",
 }
+# These give features, among which there is no top class.
+FEATURE_NETWORKS = {"dinov2_small", "minilm", "mpnet", "t5_encoder", "distilgpt2"}
 NETWORKS = IMAGE_NETWORKS | TEXT_NETWORKS
 
 RESIZE = 256

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from catalog import CROP, MEAN, RESIZE, STD, TOKENS, reads_text, tokenizer_of
+from catalog import CROP, MEAN, RESIZE, STD, TEXT_NETWORKS, TOKENS, reads_text, tokenizer_of
 from numpy.typing import NDArray
 from PIL import Image
 from tokenizers import Padding, Tokenizer, Truncation
@@ -50,7 +50,7 @@ def sentences(network: Path, source: Path) -> Iterator[Labelled]:
         tokens = tokenizer.encode(row["text"])
         inputs = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
         # Known by name, because reading the network for its inputs would add to a peer's time.
-        if network.stem == "distilbert":
+        if network.stem in TEXT_NETWORKS.keys() - {"minilm"}:
             del inputs["token_type_ids"]
         feed = {name: np.array([numbers], np.int64) for name, numbers in inputs.items()}
         yield feed, int(row["label"]) if "label" in row else None

@@ -15,6 +15,7 @@ from pathlib import Path
 import feeds
 import numpy as np
 import onnx
+from catalog import FEATURE_NETWORKS
 from numpy.typing import NDArray
 from onnxruntime import InferenceSession, SessionOptions
 
@@ -71,7 +72,7 @@ def main(network: Path, candidate: Path, samples: Path, reference: Path) -> None
     expected, actual = np.load(reference), answers(quantized, inputs)
     figures["sqnr_db"] = 10 * np.log10(np.square(expected).sum() / max(np.square(expected - actual).sum(), 1e-30))
     figures["speedup"] = speedup(original, quantized, inputs[0])
-    if len(expected) == len(inputs):
+    if len(expected) == len(inputs) and network.stem not in FEATURE_NETWORKS:
         figures["agreement"] = np.mean(expected.argmax(1) == actual.argmax(1))
         if None not in labels:
             figures["float_top1"] = np.mean(expected.argmax(1) == labels)

@@ -178,7 +178,7 @@ impl Probe for Collector<'_> {
     }
 
     fn seed_barrier(&mut self, value: ValueId, input: &Tensor) -> Option<Vec<f32>> {
-        let values = Some(input).filter(|_| !self.outputs.contains_key(&value))?.to_f32();
+        let values = (!self.outputs.contains_key(&value)).then_some(input)?.to_f32();
         let power: f32 = values.iter().filter(|x| x.is_finite()).map(|x| x * x).sum();
         let size = Some((power * BARRIER_NOISE).sqrt().recip()).filter(|size| size.is_finite())?;
         Some(values.iter().map(|_| if self.random.bool() { size } else { -size }).collect())

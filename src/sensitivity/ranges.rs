@@ -250,7 +250,8 @@ impl RangeModel {
         let usual =
             izip!(&limits, &self.rounding).map(|(limits, &of)| cost(limits, of)).sum::<f32>() / limits.len() as f32;
         for (channel, limits) in limits.iter_mut().enumerate() {
-            let room = (SPARE_COST * usual / cost(limits, self.rounding[channel])).sqrt().max(1.0).min(MOST_SPARE_ROOM);
+            let room = (SPARE_COST * usual / cost(limits, self.rounding[channel])).sqrt();
+            let room = if room.is_nan() { 1.0 } else { room.clamp(1.0, MOST_SPARE_ROOM) };
             *limits = [0, 1].map(|side| (limits[side] * room).min(self.tails[side][channel].bound));
         }
         limits

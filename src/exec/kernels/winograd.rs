@@ -187,7 +187,6 @@ macro_rules! six {
 }
 
 #[simd]
-#[expect(clippy::needless_range_loop, reason = "the loops transpose")]
 fn transform_filters<S: Simd>(simd: S, taps: &[f32], out: &mut [f32]) {
     let spacing = out.len() / POINTS;
     for (index, taps) in taps.as_chunks::<{ TAPS * LANES }>().0.iter().enumerate() {
@@ -205,7 +204,6 @@ fn transform_filters<S: Simd>(simd: S, taps: &[f32], out: &mut [f32]) {
 }
 
 #[simd]
-#[expect(clippy::needless_range_loop, reason = "the loops transpose")]
 fn transform_input<S: Simd>(
     simd: S,
     grid: &Grid,
@@ -243,7 +241,6 @@ fn transform_input<S: Simd>(
 }
 
 #[simd]
-#[expect(clippy::needless_range_loop, reason = "the loops transpose")]
 fn transform_output<S: Simd>(
     simd: S,
     grid: &Grid,

@@ -148,7 +148,7 @@ pub(in crate::ir) fn linear(network: &Network, node: &Node) -> Option<Linear> {
 /// The layout of a layer whose weights, constant or not, have this shape.
 pub fn layer(network: &Network, node: &Node, shape: &[usize]) -> Option<Linear> {
     let channels = || network[node.input(0)?].shape.as_ref()?.last()?.fixed();
-    let sliding = |groups: usize| Some(Window { groups, ..window(node, &shape[1..3])? }).filter(|_| groups > 0);
+    let sliding = |groups: usize| (groups > 0).then_some(Window { groups, ..window(node, &shape[1..3])? });
     let (input_slot, axes, window) = match (node.op.as_str(), shape) {
         ("FULLY_CONNECTED", [_, _]) if node.int("weights_format").unwrap_or(0) == 0 => (0, vec![0, 1], None),
         ("CONV_2D", &[_, _, _, inputs]) => {

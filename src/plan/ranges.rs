@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::RangeOverride;
+use super::{RangeOverride, masks};
 use crate::ir::operators::{DEFAULT_RANGE, Function, StaticRange};
 use crate::ir::{Kind, Network, Node, ValueId, Wiring};
 use crate::scheme::Range;
@@ -40,7 +40,9 @@ pub fn static_table(network: &Network, pins: &BTreeMap<ValueId, RangeOverride>) 
                         Some(constant) => network[value].is_f32().then(|| of_constant(constant)),
                         None => ranges.get(&value).copied(),
                     };
-                    node.data_inputs().filter_map(of_input).reduce(Range::union).unwrap_or(DEFAULT_RANGE)
+                    // A huge pad value sets no scale, here or in the nodes that inherit this range.
+                    let count = if masks::pads_with_mask(network, node) { 1 } else { usize::MAX };
+                    node.data_inputs().take(count).filter_map(of_input).reduce(Range::union).unwrap_or(DEFAULT_RANGE)
                 }
                 Some(StaticRange::OfBounds) => {
                     let bounds = network.clamp_bounds(node).unwrap_or(UNBOUNDED);

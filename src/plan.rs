@@ -9,6 +9,7 @@ mod masks;
 mod placement;
 pub mod ranges;
 mod refusals;
+mod roundings;
 mod solve;
 mod tail;
 #[cfg(test)]
@@ -26,7 +27,7 @@ use crate::format::tflite;
 use crate::ir::{Format, Linear, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Params, Range, Rounding, Scheme};
 use crate::settings::{Activations, Settings, Strategy};
-use crate::target::{BiasType, Target};
+use crate::target::{BiasType, RoundingRule, Target};
 pub use requests::{matching, validate};
 pub use solve::Quantization;
 pub use weights::{WeightForm, Weights};
@@ -50,6 +51,8 @@ pub struct Plan {
     /// Input slots that read a copy of their value, which hides from the runtime where it comes from. The slots that
     /// read one value share one copy.
     pub copied_reads: BTreeSet<(NodeId, usize)>,
+    /// Layers that read a copy of their dequantized weights, which the runtime takes for float weights.
+    pub copied_weights: BTreeSet<NodeId>,
     /// Float outputs that get an Identity, so that the runtime cannot move a later rounding in front of them.
     pub shielded_outputs: BTreeSet<ValueId>,
     /// Nodes whose result goes through a copy, so that the runtime cannot merge them with a later rounding.
@@ -58,10 +61,10 @@ pub struct Plan {
     pub means: BTreeSet<NodeId>,
     /// Values whose scale must be one over a whole number.
     pub unit_fractions: BTreeSet<ValueId>,
-    /// Integer nodes whose kernel scales its result in fixed point, and so rounds twice.
-    pub rounds_twice: BTreeSet<NodeId>,
-    /// Integer nodes whose kernel rounds a tie away from the code 0.
-    pub ties_away: BTreeSet<NodeId>,
+    /// Integer nodes whose kernel does not round to the nearest code.
+    pub roundings: BTreeMap<NodeId, RoundingRule>,
+    /// Likewise for conversions between two scales of one scheme.
+    pub conversion_roundings: BTreeMap<Scheme, RoundingRule>,
     /// The entries' inputs and outputs that become float16.
     pub half_ends: BTreeSet<ValueId>,
     /// Ranges that overrides set. Such a tensor is called pinned.
@@ -189,6 +192,7 @@ impl Plan {
         refusals::check(&context, &plan)?;
         half::assign(&context, &mut plan);
         plan.layers = layers::decide(&context, &plan);
+        roundings::assign(&context, &mut plan);
         workarounds::apply(&context, &mut plan);
         Ok(plan)
     }

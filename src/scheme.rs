@@ -58,6 +58,32 @@ pub enum Rounding {
     AwayFrom(f32),
     /// To half precision and back.
     Half,
+    /// To the output's scale by a fixed-point multiplier and a shift, each of which rounds.
+    FixedPoint(Rescaling),
+    /// To the output's scale by a factor with 8 bits after the point, with ties up.
+    ShortFactor(Rescaling),
+    /// To the exponential of a second input, as a 16-bit kernel interpolates it from a table.
+    ExpTable(Rescaling),
+    /// Multiplies by a factor close to 1.
+    Gain(f32),
+}
+
+/// The scales between which an integer kernel of one input works.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Rescaling {
+    pub from: f32,
+    pub to: f32,
+    /// The positive factor that the operator applies to negative inputs.
+    pub slope: f32,
+    /// How many inputs each result is the mean of.
+    pub terms: usize,
+}
+
+impl Rescaling {
+    /// From input codes to output codes, below and above zero.
+    pub(crate) fn factors(self) -> [f64; 2] {
+        [self.slope, 1.0].map(|slope| f64::from(self.from) * f64::from(slope) / f64::from(self.to))
+    }
 }
 
 impl Range {

@@ -56,6 +56,10 @@ pub struct Target {
     /// The runtime moves a QuantizeLinear up through a Transpose, even where that rounds an output of the network.
     #[serde(default)]
     pub hoists_quantize: bool,
+    /// The runtime makes a product of a pointwise convolution that has integer weights and a float input. It then
+    /// takes any Transpose beside it for a change between channels first and last.
+    #[serde(default)]
+    pub misreads_transposes: bool,
     /// What gives wrong values if the runtime merges it with a QuantizeLinear after it.
     #[serde(default)]
     pub isolated: Vec<Usage>,
@@ -68,27 +72,18 @@ pub struct Target {
     /// They do not if their weights have 8 bits and zero points.
     #[serde(default)]
     pub exact_with_8_bit_zero_points: bool,
-    /// Layers scale their sums in fixed point, which rounds twice. Only for formats with the channels last.
+    /// The kernels that do not round to the nearest code. The first entry that covers a node counts.
     #[serde(default)]
-    pub rounds_twice: bool,
+    pub roundings: Vec<KernelRounding>,
     /// The largest factor from a layer's sums to its 8-bit output codes. At least 255.
     #[serde(default)]
     pub largest_multiplier: Option<f32>,
-    /// Operators that round a tie away from the code 0, rather than to the even code.
-    #[serde(default)]
-    pub ties_away: Vec<String>,
     /// The runtime quantizes the float weights of a layer that stands between two conversions, with one scale.
     #[serde(default)]
     pub quantizes_float_layers: bool,
     /// In a product of two 16-bit activations, the second has this scheme.
     #[serde(default)]
     pub second_factor: Option<Scheme>,
-    /// Operators whose kernel rounds the reciprocal of its output's scale down to a whole number.
-    #[serde(default)]
-    pub whole_reciprocal: Vec<String>,
-    /// Operators of one input that bring its codes to their output's scale in fixed point, which rounds twice.
-    #[serde(default)]
-    pub rescales_twice: Vec<String>,
     /// Every axis of the inputs must have a fixed size.
     #[serde(default)]
     pub fixed_shapes: bool,
@@ -223,6 +218,48 @@ impl Usage {
     pub fn covers(&self, network: &Network, node: &Node) -> bool {
         self.ops.contains(&node.op) && self.form.is_none_or(|form| form.fits(network, node))
     }
+}
+
+/// How the integer kernels of some operators round.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct KernelRounding {
+    pub ops: Vec<String>,
+    /// Only for activations of so many bits.
+    pub bits: Option<u8>,
+    /// Only for layers with weights of so many bits.
+    pub weight_bits: Option<u8>,
+    /// Only for layers with an odd number of inputs.
+    #[serde(default)]
+    pub odd_width: bool,
+    pub rule: RoundingRule,
+}
+
+impl KernelRounding {
+    pub fn covers(&self, op: &str, scheme: Scheme) -> bool {
+        let bits = if scheme.is_16_bit_integer() { 16 } else { 8 };
+        self.ops.iter().any(|known| known == op) && self.bits.is_none_or(|wanted| wanted == bits)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RoundingRule {
+    /// A tie goes away from the code 0.
+    TiesAway,
+    /// A tie goes to the higher code.
+    TiesUp,
+    /// A fixed-point multiplier rounds, and then a shift does, with ties away from zero. For operators of one input,
+    /// and for layers with the channels last.
+    Twice,
+    /// Likewise for layers, with the shift's ties up.
+    TwiceUp,
+    /// The factor between the scales has 8 bits after the point.
+    ShortMultiplier,
+    /// An exponential is interpolated between 513 output codes.
+    ExpTable,
+    /// The reciprocal of the output's scale is rounded down to a whole number.
+    WholeReciprocal,
 }
 
 /// An output scale that a kernel dictates.

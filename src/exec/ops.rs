@@ -11,6 +11,7 @@ pub mod normalize;
 pub mod pool;
 mod recurrent;
 pub mod reduce;
+mod rescaling;
 pub mod resize;
 mod shapes;
 
@@ -44,6 +45,7 @@ impl Op {
             (OWN_DOMAIN, Some(Rounding::AwayFrom(_))) => Self::Native(elementwise::move_away),
             (OWN_DOMAIN, Some(Rounding::Half)) => Self::Unary(Unary::Half),
             (OWN_DOMAIN, Some(Rounding::Runtime(_))) => Self::Native(elementwise::round_to_own_extent),
+            (OWN_DOMAIN, Some(_)) => Self::Native(rescaling::rescale),
             ("", _) => unary(network, node)
                 .map(Self::Unary)
                 .or(binary(node).map(Self::Binary))

@@ -1,5 +1,7 @@
 //! Fake quantization: a float network that computes what the quantized one will.
 
+mod kernels;
+
 use std::collections::{BTreeMap, HashMap};
 
 use rayon::prelude::*;
@@ -8,11 +10,8 @@ use super::edges::{self, Dialect, Draft};
 use super::half::to_half;
 use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ValueId};
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
-use crate::scheme::Rounding;
+use crate::scheme::{Params, Rounding};
 use crate::tensor::{DType, Tensor};
-
-/// A share of a step that is above float32's noise, and too small to move anything but a tie.
-const TIE_BREAK: f32 = 1e-3;
 
 /// A network for the executor, in which original values keep their ids.
 pub struct Simulation {
@@ -35,6 +34,8 @@ struct Simulator<'a> {
     layers: BTreeMap<NodeId, SimulatedLayer>,
     /// New biases, by the node that adds them.
     biases: HashMap<NodeId, (usize, ValueId)>,
+    /// The scales of the activations that have been rounded.
+    held: HashMap<ValueId, Params>,
 }
 
 impl Simulation {
@@ -44,7 +45,8 @@ impl Simulation {
             (node, layer.linear.to_stored(&matrix))
         };
         let restored = plan.layers.par_iter().map(restore).collect();
-        let mut simulator = Simulator { plan, quantization, restored, layers: BTreeMap::new(), biases: HashMap::new() };
+        let (layers, biases, held) = Default::default();
+        let mut simulator = Simulator { plan, quantization, restored, layers, biases, held };
         Self { network: edges::rewrite(network, plan, &mut simulator), layers: simulator.layers }
     }
 }
@@ -78,25 +80,6 @@ impl Simulator<'_> {
         });
         self.layers.insert(node.id, SimulatedLayer { input: node.input(linear.input_slot), weight, bias });
     }
-
-    /// For each output channel, how far a fixed-point kernel's first rounding moves a result away from zero.
-    ///
-    /// The kernel multiplies a sum by a factor between 0.5 and 1 and rounds. It then shifts right and rounds again,
-    /// with ties away from zero, so a value within half a unit of the first rounding below a tie goes up too.
-    fn fixed_point_offsets(&self, node: &Node) -> Option<Tensor> {
-        self.plan.rounds_twice.get(&node.id)?;
-        let input = self.plan.layer_input(node.id).or_else(|| self.plan.reads.get(&(node.id, 0)).copied())?;
-        let input = self.quantization[input].scale;
-        let output = self.quantization[*self.plan.stored.get(&node.output(0)?)?].scale;
-        let offset = |weight: f32| {
-            let shift = -((weight * input / output).log2().floor() + 1.0);
-            if shift > 0.0 { output * (-shift - 1.0).exp2() } else { 0.0 }
-        };
-        Some(Tensor::vector(match self.quantization.weights.get(&node.id) {
-            Some(weights) => weights.steps.iter().map(|step| offset(step.scale)).collect(),
-            None => vec![offset(1.0)],
-        }))
-    }
 }
 
 /// Appends a node, and a rounding between it and each of its float32 results.
@@ -123,7 +106,12 @@ impl Dialect for Simulator<'_> {
                 let rounded = Tensor::from_vec(constant.shape(), rounded);
                 draft.network.add_constant("rounded", rounded)
             }
-            None => round(draft, floats, Rounding::Fixed(params)),
+            None => {
+                let converted = self.as_converted(draft, floats, params);
+                let rounded = round(draft, converted, Rounding::Fixed(params));
+                self.held.insert(rounded, params);
+                rounded
+            }
         }
     }
 
@@ -169,16 +157,6 @@ impl Dialect for Simulator<'_> {
         if self.plan.compute(&node) == Compute::Half {
             return with_rounded_results(draft, node, Rounding::Half, None);
         }
-        if let Some(offsets) = self.fixed_point_offsets(&node) {
-            let offsets = draft.network.add_constant("offsets", offsets);
-            return with_rounded_results(draft, node, Rounding::AwayFrom(0.0), Some(offsets));
-        }
-        let encoding = node.output(0).and_then(|output| self.plan.stored.get(&output));
-        if let Some(&encoding) = encoding.filter(|_| self.plan.ties_away.contains(&node.id)) {
-            let params = self.quantization[encoding];
-            let offset = draft.network.add_constant("offset", Tensor::vector(vec![TIE_BREAK * params.scale]));
-            return with_rounded_results(draft, node, Rounding::AwayFrom(params.dequantize(0)), Some(offset));
-        }
-        draft.nodes.push(node);
+        self.as_its_kernel(draft, node);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use super::fusions::Fusion;
 use super::{Compute, Context, Decision, Encoding, EncodingId, Plan, masks};
 use crate::error::Result;
 use crate::format::tflite;
@@ -17,10 +18,14 @@ struct Ties<'a> {
     encodings: Vec<Encoding>,
     parents: Vec<usize>,
     of_value: HashMap<(ValueId, Scheme), EncodingId>,
+    /// The network's inputs and outputs that become codes.
+    ends: BTreeSet<ValueId>,
 }
 
 pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) -> Result<()> {
-    let mut ties = Ties { context, encodings: Vec::new(), parents: Vec::new(), of_value: HashMap::new() };
+    let (inputs, outputs) = context.boundary();
+    let ends = inputs.into_iter().chain(outputs).filter(|_| !plan.preserve_type).collect();
+    let mut ties = Ties { context, encodings: Vec::new(), parents: Vec::new(), of_value: HashMap::new(), ends };
     if !plan.preserve_type && context.target.raw_pixels {
         ties.fix_pixel_inputs()?;
     }
@@ -33,6 +38,9 @@ pub(super) fn assign(context: &Context<'_>, plan: &mut Plan) -> Result<()> {
     }
     if context.target.placement == Placement::Inputs {
         ties.quantize_skips(plan);
+    }
+    if !context.target.has_float_kernels() {
+        context.fusions.iter().for_each(|fusion| ties.give_one_scheme(plan, fusion));
     }
     ties.store_forced(plan);
     ties.finish(plan);
@@ -102,7 +110,10 @@ impl Ties<'_> {
     /// would do the same by itself, and at opset 21 then refuses the nodes that it added.
     fn keep_signed_codes(&self, plan: &mut Plan, node: &Node) {
         let (target, request) = (self.context.target, self.context.requests.of(node));
-        let stored = node.input(0).and_then(|input| plan.stored.get(&input)).map(|id| self.encodings[id.0].scheme);
+        let stored = node.input(0).and_then(|input| match plan.stored.get(&input) {
+            Some(id) => Some(self.encodings[id.0].scheme),
+            None => self.context.wiring.writer(input).and_then(|_| self.forced_scheme(plan, input)),
+        });
         let moves = matches!(node.kind(), Kind::Mover | Kind::Reshape) || node.is("MaxPool");
         if let Some(scheme) =
             stored.filter(|scheme| scheme.dtype() == DType::I8 && request.calibrated() == Some(*scheme))
@@ -137,13 +148,6 @@ impl Ties<'_> {
         if same_scale && is_global_pool(context.network, node) {
             plan.means.insert(node.id);
             same_scale = false;
-        } else if context.target.ties_away.contains(&node.op) {
-            plan.ties_away.insert(node.id);
-        }
-        let is_fixed_point = context.target.rescales_twice.contains(&node.op)
-            || context.target.rounds_twice && context.network.linear(node).is_some();
-        if is_fixed_point && !scheme.is_16_bit_integer() {
-            plan.rounds_twice.insert(node.id);
         }
         // Padding with a constant brings in a value that the input's range need not hold.
         let brings_values =
@@ -237,26 +241,49 @@ impl Ties<'_> {
         }
     }
 
-    /// Stores what the user asked for by name: pinned tensors, and the network's ends without `preserve-type`.
-    fn store_forced(&mut self, plan: &mut Plan) {
+    /// A pattern that becomes one integer kernel must read and write the same type, so both ends get the wider one.
+    fn give_one_scheme(&mut self, plan: &mut Plan, fusion: &Fusion<'_>) {
+        let wiring = self.context.wiring;
+        let is_inside = |reader: &Node| fusion.nodes.iter().any(|node| node.id == reader.id);
+        let mut results = fusion.nodes.iter().flat_map(|node| node.output_values());
+        let output = results.find(|&result| !wiring.readers(result).iter().any(|(reader, _)| is_inside(reader)));
+        let (Some(output), Some(&input)) = (output, plan.stored.get(&fusion.input)) else { return };
+        let reads = wiring.readers(output).iter().filter_map(|(reader, slot)| plan.reads.get(&(reader.id, *slot)));
+        let schemes: BTreeSet<_> = reads.chain([&input]).map(|id| self.encodings[id.0].scheme).collect();
+        let is_float = fusion.nodes.iter().all(|node| plan.compute(node) == Compute::Float);
+        if let Some(&wide) = schemes.iter().find(|scheme| scheme.is_16_bit_integer())
+            && schemes.len() > 1
+            && is_float
+        {
+            for (reader, slot) in wiring.readers(fusion.input).iter().filter(|(reader, _)| is_inside(reader)) {
+                plan.reads.insert((reader.id, *slot), self.encoding(fusion.input, wide));
+            }
+            plan.stored.insert(output, self.encoding(output, wide));
+        }
+    }
+
+    /// The scheme of a value that the user asked for by name: a pinned tensor, or an end without `preserve-type`.
+    fn forced_scheme(&self, plan: &Plan, value: ValueId) -> Option<Scheme> {
         let context = self.context;
-        let (inputs, outputs) = context.boundary();
-        let ends: BTreeSet<_> = inputs.into_iter().chain(outputs).filter(|_| !plan.preserve_type).collect();
-        for &value in ends.iter().chain(context.requests.pins.keys()) {
-            let writer = context.wiring.writer(value);
+        let scheme = if self.ends.contains(&value) {
+            self.scheme_of_end(value)
+        } else {
+            context.requests.pins.get(&value)?;
             let readers = context.wiring.readers(value);
             let is_read_as_codes = readers.iter().any(|(reader, slot)| plan.reads.contains_key(&(reader.id, *slot)));
-            let scheme = if ends.contains(&value) {
-                self.scheme_of_end(value)
-            } else {
-                let requested: Option<Vec<_>> =
-                    self.neighbours(value).map(|node| context.requests.of(node).calibrated()).collect();
-                requested.and_then(|schemes| schemes.first().copied()).filter(|_| !is_read_as_codes)
-            };
-            let must_stay = writer.and_then(Node::operator).is_some_and(|operator| operator.f32_outputs);
-            let can_round =
-                context.network[value].constant.is_none() && !context.constraints.unmeasured.contains(&value);
-            if let Some(scheme) = scheme.filter(|_| can_round && !must_stay && !plan.stored.contains_key(&value)) {
+            let requested: Option<Vec<_>> =
+                self.neighbours(value).map(|node| context.requests.of(node).calibrated()).collect();
+            requested.and_then(|schemes| schemes.first().copied()).filter(|_| !is_read_as_codes)
+        };
+        let writer = context.wiring.writer(value);
+        let must_stay = writer.and_then(Node::operator).is_some_and(|operator| operator.f32_outputs);
+        let can_round = context.network[value].constant.is_none() && !context.constraints.unmeasured.contains(&value);
+        scheme.filter(|_| can_round && !must_stay)
+    }
+
+    fn store_forced(&mut self, plan: &mut Plan) {
+        for &value in self.ends.clone().iter().chain(self.context.requests.pins.keys()) {
+            if let Some(scheme) = self.forced_scheme(plan, value).filter(|_| !plan.stored.contains_key(&value)) {
                 plan.stored.insert(value, self.encoding(value, scheme));
             }
         }

@@ -17,6 +17,8 @@ const LEAST_TABLE: usize = 1024;
 const FEW_LAYERS: usize = 4;
 /// Where weights are not in blocks, a dense kernel that rounds its float input takes blocks of this size.
 const DEFAULT_BLOCK: usize = 32;
+/// A kernel that wants whole blocks of weights still rounds a last, shorter block of inputs that fills its vectors.
+const VECTOR_WIDTH: usize = 16;
 /// Narrower feed-forward blocks belong to networks too small to have grown outliers.
 const FEED_FORWARD_WIDTH: usize = 1024;
 
@@ -69,8 +71,9 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
     } else {
         let (width, size) =
             (linear.columns(), if form.granularity == Granularity::Block { form.block_size } else { DEFAULT_BLOCK });
+        let fills_vectors = width > size && width.is_multiple_of(VECTOR_WIDTH);
         let has_blocks = target.rounds_input_blocks
-            && (!target.whole_blocks || width.is_multiple_of(size))
+            && (!target.whole_blocks || width.is_multiple_of(size) || fills_vectors)
             && !(target.exact_with_8_bit_zero_points && form.zero_points && form.bits == 8);
         (has_blocks && in_floats && !is_folded && linear.window.is_none()).then_some(Rounding::Blocks { width, size })
     };

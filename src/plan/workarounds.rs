@@ -6,13 +6,19 @@ use std::iter::successors;
 use super::fusions::Pattern;
 use super::{Compute, Context, Plan};
 use crate::ir::{Kind, Node, NodeId, ValueId};
+use crate::target::RoundingRule;
 use crate::tensor::DType;
 
 pub(super) fn apply(context: &Context<'_>, plan: &mut Plan) {
+    let (network, wiring, target) = (context.network, context.wiring, context.target);
+    // The runtime moves a Transpose through many operators, so any of them may end up beside a convolution.
+    if target.misreads_transposes && network.nodes().any(|node| node.is("Transpose")) {
+        let pointwise = network.nodes().filter(|node| is_pointwise_in_floats(context, plan, node));
+        plan.copied_weights = pointwise.map(|node| node.id).collect();
+    }
     if plan.encodings.is_empty() {
         return;
     }
-    let (network, wiring, target) = (context.network, context.wiring, context.target);
     if target.copies_dequantize {
         share_reads_of_fusions(context, plan);
     }
@@ -26,8 +32,9 @@ pub(super) fn apply(context: &Context<'_>, plan: &mut Plan) {
             outputs.filter(|&output| is_transposed(output) && wiring.writer(output).is_some()).collect();
     }
     if !context.is_static {
+        let rules = || target.roundings.iter().filter(|rounding| rounding.rule == RoundingRule::WholeReciprocal);
         let is_affected =
-            |node: &&Node| target.whole_reciprocal.contains(&node.op) && plan.compute(node).scheme().is_some();
+            |node: &&Node| rules().any(|rule| rule.ops.contains(&node.op)) && plan.compute(node).scheme().is_some();
         plan.unit_fractions = network.nodes().filter(is_affected).flat_map(Node::output_values).collect();
     }
     let is_signed = plan.encodings.iter().any(|encoding| encoding.scheme.dtype() == DType::I8);
@@ -39,9 +46,18 @@ pub(super) fn apply(context: &Context<'_>, plan: &mut Plan) {
     let float_nodes = network.nodes().filter(|node| context.results(node).next().is_some());
     let mut isolated: BTreeSet<_> = float_nodes.filter(must_isolate).map(|node| node.id).collect();
     if target.merges_bias {
-        isolated.extend(network.nodes().filter_map(|node| bias_before_float_clamp(context, plan, node)));
+        isolated.extend(network.nodes().filter_map(|node| bias_in_float_kernel(context, plan, node)));
     }
     plan.isolated = isolated;
+}
+
+/// Whether a node is a 1x1 convolution on integer weights that has no integer kernel, for its scheme or for 4 bits.
+fn is_pointwise_in_floats(context: &Context<'_>, plan: &Plan, node: &Node) -> bool {
+    let in_floats = plan.compute(node).scheme().is_none_or(|scheme| context.target.emulated_schemes.contains(&scheme));
+    plan.layers.get(&node.id).is_some_and(|layer| {
+        layer.linear.window.as_ref().is_some_and(|window| window.kernel == [1, 1])
+            && (in_floats || layer.form.bits == 4)
+    })
 }
 
 /// A runtime that gives each reader its own DequantizeLinear no longer sees that a pattern has one input.
@@ -102,16 +118,21 @@ fn would_merge_with_float_add(context: &Context<'_>, plan: &Plan, node: &Node) -
         && matches!(other_rank(), Some(1 | 2))
 }
 
-/// The Add that the runtime merges with an integer MatMul, if a clamp after it would keep the result in a float kernel.
-/// A clamp at zero does not, where the codes that it is rounded to start there too.
-fn bias_before_float_clamp(context: &Context<'_>, plan: &Plan, node: &Node) -> Option<NodeId> {
+/// The Add that the runtime merges with an integer MatMul, if its readers would keep the result in a float kernel.
+/// They do if only some of them round it. So does a clamp, unless it is at zero and the codes after it start there too.
+fn bias_in_float_kernel(context: &Context<'_>, plan: &Plan, node: &Node) -> Option<NodeId> {
     let scheme = plan.compute(node).scheme()?;
     let (site, _) = plan.layers.get(&node.id)?.bias_site.filter(|(site, _)| *site != node.id)?;
     let (add, _) = context.wiring.sole_reader(node.output(0)?)?;
-    let (clamp, _) = context.wiring.sole_reader(add.output(0)?)?;
+    let sum = add.output(0).filter(|_| node.output(0).and_then(|it| context.network[it].rank()) == Some(2))?;
+    let rounds = |&(reader, slot): &(&Node, usize)| plan.reads.contains_key(&(reader.id, slot));
+    let readers = context.wiring.readers(sum);
+    if readers.iter().any(rounds) && !plan.stored.contains_key(&sum) {
+        return (context.wiring.is_output(sum) || !readers.iter().all(rounds)).then_some(site);
+    }
+    let (clamp, _) = context.wiring.sole_reader(sum)?;
     let bounds = context.network.clamp_bounds(clamp)?;
-    let next = context.wiring.sole_reader(clamp.output(0)?);
-    let is_rounded = next.is_some_and(|(reader, slot)| plan.reads.contains_key(&(reader.id, slot)));
+    let is_rounded = context.wiring.sole_reader(clamp.output(0)?).is_some_and(|next| rounds(&next));
     let is_needless = is_rounded && bounds.min == 0.0 && !scheme.is_symmetric();
-    (context.network[node.output(0)?].rank() == Some(2) && !is_needless).then_some(site)
+    (!is_needless).then_some(site)
 }

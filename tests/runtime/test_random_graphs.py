@@ -11,7 +11,7 @@ import onnx
 import pytest
 import random_onnx
 import random_tflite
-from onnx_support import FLOAT_KERNELS, constants, kernels, session, sqnr_db, summary
+from onnx_support import FLOAT_KERNELS, constants, session, sqnr_db, summary
 from tflite_runtimes import interpreter, litert_outputs
 
 CASES = int(os.environ.get("QUANTLINE_RANDOM_GRAPHS", 200))
@@ -72,6 +72,18 @@ def onnx_outputs(path, samples):
         yield (values.astype(np.float32) - offset) * scale
 
 
+def float_layers(path):
+    """The layers that ONNX Runtime runs in float kernels.
+
+    It also has such kernels for a Mul by a factor for each channel, and for the few outlier channels that go around a
+    layer. Those are no layers of the network.
+    """
+    fused = path.with_name("fused.onnx")
+    session(path, fused)
+    nodes = (node for node in onnx.load(fused).graph.node if node.op_type in FLOAT_KERNELS)
+    return [node.name for node in nodes if not (node.name.endswith("_mul_nchwc") or "_bypass_weights" in node.input[1])]
+
+
 def quantize(folder, kind, shape, settings, seed):
     """Runs a pipeline on `float.KIND`. Gives the evaluation samples, and the summary."""
     calibration, evaluation = np.random.default_rng(seed).standard_normal((2, SAMPLES, *shape[1:]), np.float32)
@@ -113,7 +125,7 @@ def test_onnx_result_is_valid_and_runs_as_simulated(seed, tmp_path):
     samples, reported = quantize(tmp_path, "onnx", shape, settings, seed)
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     if reported["integer_share"] == 1 and "QAsymmU8" in settings:
-        assert not FLOAT_KERNELS & kernels(tmp_path / "out.onnx").keys()
+        assert float_layers(tmp_path / "out.onnx") == []
     expected, actual = (onnx_outputs(tmp_path / name, samples) for name in ("float.onnx", "out.onnx"))
     assert_as_simulated(reported, [output.name for output in model.graph.output], expected, [actual], settings)
 

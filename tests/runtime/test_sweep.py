@@ -12,6 +12,7 @@ import os
 import tomllib
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -38,8 +39,8 @@ RUNTIMES = {
     "litert": tflite_runtimes.litert,
     "tflite-micro": tflite_runtimes.micro,
     "armnn": tflite_runtimes.armnn,
-    # Vela only compiles, so LiteRT gives the values where it has the kernels.
-    "ethos-u": tflite_runtimes.litert,
+    # Vela only compiles, so LiteRT's reference kernels give the values, where there are any.
+    "ethos-u": functools.partial(tflite_runtimes.litert, kernels="reference"),
 }
 # The forms that `plan` refuses, naming the one that works.
 REFUSED = {
@@ -93,6 +94,14 @@ def unsupported_operators(target):
     return {op for usage in rules(target).get("unsupported", []) for op in usage["ops"]}
 
 
+def on_this_cpu(target, folder):
+    """OpenVINO rounds a dense layer's float input only on CPUs with VNNI. Its target allows for that on all of them."""
+    if target != "openvino" or "vnni" in Path("/proc/cpuinfo").read_text():
+        return target
+    (folder / "cpu.toml").write_text('extends = "openvino"\nrounds-input-blocks = false\n')
+    return "cpu.toml"
+
+
 @functools.cache
 def child():
     """A process for the runtimes, since they may abort it. conftest turns their telemetry off."""
@@ -131,7 +140,7 @@ def test_the_runtime_gives_what_was_simulated(tmp_path, target, form, place, set
         message = quantline("plan", "net.toml", cwd=tmp_path, exits=2).stderr
         assert any(usage["instead"] in " ".join(message.split()) for usage in rules(target)["unsupported"])
         return
-    reported = trial.run(target=target, **settings)
+    reported = trial.run(target=on_this_cpu(target, tmp_path), **settings)
     if target == "ethos-u":
         assert tflite_runtimes.vela_operators(trial.result)[0] == 0, "Vela leaves operators on the CPU"
         if settings["scheme"] == "QSymmS16" and {*rules("litert")["no-16-bit"]} & {*operators(trial.result)}:

@@ -23,7 +23,10 @@ impl Qdq<'_> {
         } else if layer.linear.window.is_none() && !layer.is_folded && self.plan.compute(&node).scheme().is_none() {
             self.product(draft, &node, layer, ends);
         } else {
-            let weights = self.dequantized_weights(draft, &node, &layer.linear);
+            let mut weights = self.dequantized_weights(draft, &node, &layer.linear);
+            if self.plan.copied_weights.contains(&node.id) {
+                weights = compute(draft, "Max", &[weights, weights], (weights, "copy"), DType::F32);
+            }
             node.set_input(layer.linear.weight_slot, weights);
             if let Some((slot, bias)) = layer.linear.bias_slot.and_then(|slot| Some((slot, self.bias(draft, &node)?))) {
                 node.set_input(slot, bias);

@@ -9,9 +9,9 @@ import onnx
 import onnx_runtimes
 import pytest
 import tflite_runtimes
-from onnx_support import attribute, constants, quantline, sqnr_db
+from onnx_support import FLOAT_KERNELS, attribute, constants, kernels, quantline, session, sqnr_db
 from target_support import Trial, kernel, matrix, normal, onnx_model
-from tflite_cases import IMAGE, RELU, Graph, ints, mixed, network, options
+from tflite_cases import IMAGE, RELU, VALID, Graph, ints, mixed, network, options
 
 MAP = (1, 8, 8, 8)
 PAD = "<pads=[1,1,1,1]>"
@@ -162,3 +162,57 @@ def test_the_npu_rescales_across_a_clip(tmp_path):
     trial = Trial(tmp_path, maps(nodes, w=kernel(8, 8, 1, 1), zero=0, two=2, six=6), samples=normal(32, *MAP))
     trial.run('override = [{ tensors = "c", range = [0, 3] }]', target="qnn", scheme="QAsymmU8")
     assert trial.worst_channel_db(2, onnx_runtimes.npu) > 25
+
+
+@pytest.mark.parametrize("raised", ["a", "y"])
+def test_the_npu_keeps_a_gelu_between_8_and_16_bits(tmp_path, raised):
+    gelu = "d = Div(a, root) e = Erf(d) p = Add(e, one) m = Mul(a, p) h = Mul(m, half)"
+    model = maps(f"[a] a = Conv(x, w) {gelu} [y] y = Conv(h, w)", w=kernel(8, 8, 1, 1), root=2**0.5, one=1, half=0.5)
+    trial = Trial(tmp_path, model, samples=normal(32, *MAP))
+    trial.run(f'override = [{{ nodes = "{raised}", scheme = "QAsymmU16" }}]', target="qnn", effort="fast")
+    assert trial.worst_channel_db(2, onnx_runtimes.npu) > 20
+
+
+@pytest.mark.parametrize("settings", [{"activations": "float"}, {"scheme": "QSymmS16"}, {"weight_bits": 4}])
+@pytest.mark.parametrize(
+    "nodes", ["t = {}(x) a = Conv(t, w) y = Conv(a, w)", "a = Conv(x, w) t = {}(a) y = Conv(t, w)"]
+)
+def test_openvino_keeps_a_transpose_beside_a_pointwise_convolution(tmp_path, nodes, settings):
+    trial = Trial(tmp_path, maps(nodes.format("Transpose<perm=[0,1,3,2]>"), w=kernel(8, 8, 1, 1)), MAP)
+    trial.run(target="openvino", integer="everywhere", **settings)
+    assert trial.worst_channel_db(2, onnx_runtimes.openvino) > 10
+
+
+def test_onnx_runtime_loads_a_float_transpose_of_a_signed_output(tmp_path):
+    nodes = "a = Conv(x, w) y = Sin(a) t = Transpose<perm=[0,1,3,2]>(y) z = Cos(t)"
+    text = f"g (float[1,8,8,8] x) => (float[1,8,8,8] y, float[1,8,8,8] z) {{ {nodes} }}"
+    trial = Trial(tmp_path, onnx_model(text, 21, w=kernel(8, 8, 1, 1)), MAP)
+    trial.run(scheme="QAsymmS8", preserve_type=False)
+    y, _ = session(trial.result).run(None, {"x": np.zeros(MAP, np.int8)})
+    assert y.dtype == np.int8
+
+
+def test_onnx_runtime_fuses_a_product_whose_sum_is_both_returned_and_rounded(tmp_path):
+    nodes = "m = MatMul(x, w) s = Add(m, b) y = Gemm(s, v)"
+    text = f"g (float[1,16] x) => (float[1,8] y, float[1,16] s) {{ {nodes} }}"
+    trial = Trial(tmp_path, onnx_model(text, w=matrix(16, 16), b=normal(16), v=matrix(16, 8)), (1, 16))
+    assert trial.run(scheme="QAsymmU8")["integer_share"] == 1
+    assert not FLOAT_KERNELS & kernels(trial.result).keys()
+
+
+def test_a_pad_value_stays_out_of_the_static_range_of_a_later_join(tmp_path):
+    def build(g, x):
+        padded = g.op("PADV2", [x, ints([[0, 0], [1, 1], [1, 1], [0, 0]]), np.float32([-3.4e38])], [1, 8, 10, 4])
+        window = options("Pool2D", padding=VALID, strideH=1, strideW=1, filterHeight=3, filterWidth=3)
+        parts = [g.op("MAX_POOL_2D", [padded], IMAGE, window), mixed(g, x)]
+        return g.op("CONCATENATION", parts, [1, 6, 8, 8], options("Concatenation", axis=3))
+
+    trial = Trial(tmp_path, network(build), IMAGE)
+    trial.run('refine.strategy = "static"', scheme="QAsymmS8")
+    assert trial.worst_channel_db() > 15
+
+
+def test_the_snapshot_lists_input_shapes(tmp_path):
+    trial = Trial(tmp_path, maps("y = Conv(x, w)", batch="n", w=kernel(8, 8, 1, 1)), samples=normal(32, *MAP))
+    trial.run("optimize.input-shapes = { x = [1, 8, 8, 8] }")
+    assert "optimize.input-shapes.x = [1, 8, 8, 8]" in (tmp_path / "net.snap").read_text().splitlines()

@@ -83,7 +83,7 @@ fn tie_break(output: Params) -> Vec<f32> {
 /// so a value within half a unit of the first rounding below a tie counts as that tie.
 fn first_rounding(sums: f32, output: f32) -> f32 {
     let shift = -((sums / output).log2().floor() + 1.0);
-    output * (TIE_BREAK + if shift > 0.0 { (-shift - 1.0).exp2() } else { 0.0 })
+    if shift > 0.0 { output * (-shift - 1.0).exp2() } else { 0.0 }
 }
 
 /// How many inputs each result is the mean of, if the shapes tell.

@@ -12,6 +12,7 @@ use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ValueId};
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::{Params, Rounding};
 use crate::tensor::{DType, Tensor};
+pub use kernels::fixed_point_offsets;
 
 /// A network for the executor, in which original values keep their ids.
 pub struct Simulation {
@@ -25,6 +26,8 @@ pub struct SimulatedLayer {
     pub input: Option<ValueId>,
     pub weight: ValueId,
     pub bias: Option<ValueId>,
+    /// Where its kernel rounds twice, the [`fixed_point_offsets`], which change with the weights' scales.
+    pub offsets: Option<ValueId>,
 }
 
 struct Simulator<'a> {
@@ -78,7 +81,8 @@ impl Simulator<'_> {
             self.biases.insert(adder, (slot, bias));
             bias
         });
-        self.layers.insert(node.id, SimulatedLayer { input: node.input(linear.input_slot), weight, bias });
+        self.layers
+            .insert(node.id, SimulatedLayer { input: node.input(linear.input_slot), weight, bias, offsets: None });
     }
 }
 

@@ -15,7 +15,7 @@ use crate::calibrate::{Padding, SampleRun, Tokens};
 use crate::error::Result;
 use crate::exec::{Program, State};
 use crate::ir::{GraphId, Network, Node, NodeId, ValueId};
-use crate::lower::Simulation;
+use crate::lower::{Simulation, fixed_point_offsets};
 use crate::plan::{Layer, Plan, Quantization};
 use crate::progress;
 use crate::sample::Samples;
@@ -87,6 +87,10 @@ impl Layerwise<'_> {
                     if needs_patches {
                         let restored = quantization.weights[&node.id].restored(&layer.linear, &layer.grid());
                         program.set_constant(ids.weight, layer.linear.to_stored(&Tensor::vector(restored)));
+                    }
+                    if let Some(offsets) = ids.offsets {
+                        program
+                            .set_constant(offsets, Tensor::vector(fixed_point_offsets(self.plan, quantization, node)));
                     }
                     if let Some(bias) = ids.bias {
                         program.set_constant(bias, quantization.restored_bias(self.network, self.plan, node.id));

@@ -3,6 +3,7 @@
 use super::{Simulator, round, round_into, with_rounded_results};
 use crate::ir::{Kind, Network, Node, ValueId};
 use crate::lower::edges::Draft;
+use crate::plan::{Plan, Quantization};
 use crate::scheme::{Params, Rescaling, Rounding};
 use crate::target::RoundingRule;
 use crate::tensor::{DType, Tensor};
@@ -13,7 +14,7 @@ const UPWARDS: Rounding = Rounding::AwayFrom(f32::NEG_INFINITY);
 
 impl Simulator<'_> {
     /// Appends a node, with what makes the rounding after it give the codes that its kernel does.
-    pub(super) fn as_its_kernel(&self, draft: &mut Draft, mut node: Node) {
+    pub(super) fn as_its_kernel(&mut self, draft: &mut Draft, mut node: Node) {
         let input = self.plan.layer_input(node.id).or_else(|| self.plan.reads.get(&(node.id, 0)).copied());
         let output = node.output(0).and_then(|output| self.plan.stored.get(&output).copied());
         let (Some(&rule), Some(input), Some(output)) = (self.plan.roundings.get(&node.id), input, output) else {
@@ -26,9 +27,10 @@ impl Simulator<'_> {
         let (rounding, parameter) = match (rule, weights) {
             (RoundingRule::TiesAway, _) => (Rounding::AwayFrom(output.dequantize(0)), by(tie_break(output))),
             (RoundingRule::TiesUp, _) => (UPWARDS, by(tie_break(output))),
-            (RoundingRule::Twice | RoundingRule::TwiceUp, Some(weights)) => {
-                let offsets = weights.steps.iter().map(|step| first_rounding(step.scale * input.scale, output.scale));
-                (if rule == RoundingRule::Twice { Rounding::AwayFrom(0.0) } else { UPWARDS }, by(offsets.collect()))
+            (RoundingRule::Twice | RoundingRule::TwiceUp, Some(_)) => {
+                let offsets = by(fixed_point_offsets(self.plan, self.quantization, &node));
+                self.layers.entry(node.id).and_modify(|layer| layer.offsets = offsets);
+                (if rule == RoundingRule::Twice { Rounding::AwayFrom(0.0) } else { UPWARDS }, offsets)
             }
             // The kernel clamps last, so a bound is rounded only once.
             (RoundingRule::Twice, None) if node.kind() == Kind::Clamp => {
@@ -77,13 +79,19 @@ fn tie_break(output: Params) -> Vec<f32> {
     vec![TIE_BREAK * output.scale]
 }
 
-/// How far a fixed-point kernel's first rounding moves a result, given the scales of its sums and of its output.
+/// For each of a layer's weight scales, how far a fixed-point kernel's first rounding moves a result.
 ///
 /// The kernel multiplies a sum by a factor between 0.5 and 1 and rounds. It then shifts right and rounds again,
 /// so a value within half a unit of the first rounding below a tie counts as that tie.
-fn first_rounding(sums: f32, output: f32) -> f32 {
-    let shift = -((sums / output).log2().floor() + 1.0);
-    if shift > 0.0 { output * (-shift - 1.0).exp2() } else { 0.0 }
+pub fn fixed_point_offsets(plan: &Plan, quantization: &Quantization, layer: &Node) -> Vec<f32> {
+    let output = layer.output(0).and_then(|output| plan.stored.get(&output).copied());
+    let Some((input, output)) = plan.layer_input(layer.id).zip(output) else { return vec![0.0] };
+    let (input, output) = (quantization[input].scale, quantization[output].scale);
+    let offset = |weight: f32| {
+        let shift = -((weight * input / output).log2().floor() + 1.0);
+        if shift > 0.0 { output * (-shift - 1.0).exp2() } else { 0.0 }
+    };
+    quantization.weights[&layer.id].steps.iter().map(|step| offset(step.scale)).collect()
 }
 
 /// How many inputs each result is the mean of, if the shapes tell.

@@ -61,7 +61,7 @@ pub(super) struct Line {
     pub cells: Vec<Cell>,
     /// The reason, or the whole of a note.
     pub remark: String,
-    /// It has the figures of an output whose weights GPTQ rounded.
+    /// It is of a network whose weights GPTQ rounded.
     follows_gptq: bool,
     /// As written.
     text: String,

@@ -48,7 +48,7 @@ impl Snapshot {
         }
         let has_gptq =
             lines.iter().any(|line| line.name == "quantize.compensated-rounding" && line.words().eq(["true"]));
-        lines.iter_mut().for_each(|line| line.follows_gptq = has_gptq && line.section == Section::Summary);
+        lines.iter_mut().for_each(|line| line.follows_gptq = has_gptq);
         Ok(Self { lines })
     }
 }

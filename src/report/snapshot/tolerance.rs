@@ -4,10 +4,14 @@ use super::{Cell, Line, Pair};
 
 /// Of a range's width, of the largest scale, or of a type's codes.
 const RANGE_SHARE: f64 = 0.02;
+/// GPTQ tries scales up to a factor of two apart, and keeps the one whose roundings happen to fall best.
+const SEARCHED_SCALE_SHARE: f64 = 0.5;
 /// For an output's figures.
 const DECIBELS: f64 = 0.5;
 /// For those of one layer, which come from few values and are written as whole numbers.
 const LAYER_DECIBELS: f64 = 1.0;
+/// After GPTQ the errors that reach a layer are a new draw, and a narrow layer shows few of them.
+const REDRAWN_LAYER_DECIBELS: f64 = 4.0;
 /// Above this, noise is that of float arithmetic.
 const NOISELESS_DB: f64 = 90.0;
 const SAMPLES: f64 = 2.0;
@@ -47,10 +51,14 @@ fn are_close(key: &str, a: [f64; 2], b: [f64; 2], line: &Line) -> bool {
     let width = |[min, max]: [f64; 2]| max.max(0.0) - min.min(0.0);
     let drift = drift_db(line);
     let tolerance = match key {
+        "total" if line.follows_gptq => return same_db(a[0], b[0], REDRAWN_LAYER_DECIBELS),
         "own" | "total" | "worst-channel" => return same_db(a[0], b[0], LAYER_DECIBELS.max(drift)),
         "sqnr" | "centred" | "after-sigmoid" => return same_db(a[0], b[0], DECIBELS.max(drift)),
         "kl" => PROSE_SHARE * a[0].max(b[0]),
         "perplexity" | "float-perplexity" | "times-float" => 0.01 * a[0].max(b[0]) + 0.01,
+        "range" | "scale" if line.follows_gptq && line.words().any(|word| matches!(word, "weight" | "bias")) => {
+            SEARCHED_SCALE_SHARE * width(a).max(width(b))
+        }
         "range" | "scale" => RANGE_SHARE * width(a).max(width(b)),
         "offset" if line.words().any(|word| word.ends_with("16")) => RANGE_SHARE * 65535.0,
         "offset" => RANGE_SHARE * 255.0,

@@ -128,8 +128,8 @@ fn a_ruined_network_is_not_exported() {
 }
 
 /// Three dense layers with correlated inputs and channels of very unlike size, judged on samples of their own.
-fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
-    let mut rng = fastrand::Rng::with_seed(7);
+fn sqnr_of_uneven_network(seed: u64, change: impl Fn(&mut Settings)) -> f64 {
+    let mut rng = fastrand::Rng::with_seed(seed);
     let mut random = |rows, columns| Array2::from_shape_fn((rows, columns), |_| rng.f32() + rng.f32() - 1.0);
     let sizes = Array2::from_shape_fn((1, 32), |(_, channel)| if channel % 8 == 0 { 30.0 } else { 1.0 });
     let mut builder = NetworkBuilder::default();
@@ -163,17 +163,21 @@ fn sqnr_of_uneven_network(change: impl Fn(&mut Settings)) -> f64 {
 #[test]
 fn each_accuracy_method_lowers_the_error() {
     let scaled = |settings: &mut Settings| settings.quantize.channel_scaling = Some(true);
-    assert!(sqnr_of_uneven_network(scaled) > sqnr_of_uneven_network(|_| {}) + 10.0);
+    assert!(sqnr_of_uneven_network(7, scaled) > sqnr_of_uneven_network(7, |_| {}) + 10.0);
 
-    let at_4_bits = |switch: fn(&mut Quantize) -> &mut Option<bool>, on| {
-        sqnr_of_uneven_network(|settings| {
+    let at_4_bits = |switch: fn(&mut Quantize) -> &mut Option<bool>, seed, on| {
+        sqnr_of_uneven_network(seed, |settings| {
             scaled(settings);
             settings.quantize.weight_bits = 4;
             settings.quantize.bias_correction = Some(true);
             *switch(&mut settings.quantize) = Some(on);
         })
     };
-    let gain = |switch| at_4_bits(switch, true) - at_4_bits(switch, false);
+    // In so small a network, luck in rounding moves one result by several decibels.
+    let gain = |switch| {
+        let gains = (0..24).map(|seed| at_4_bits(switch, seed, true) - at_4_bits(switch, seed, false));
+        gains.sum::<f64>() / 24.0
+    };
     let gains = [
         gain(|quantize| &mut quantize.bias_correction),
         gain(|quantize| &mut quantize.weight_scale_search),
@@ -185,6 +189,6 @@ fn each_accuracy_method_lowers_the_error() {
 
 #[test]
 fn a_limit_is_met_by_raising_precision() {
-    let plain = sqnr_of_uneven_network(|_| {});
-    assert!(sqnr_of_uneven_network(|settings| settings.accuracy.min_sqnr_db = Some(plain + 6.0)) >= plain + 6.0);
+    let plain = sqnr_of_uneven_network(7, |_| {});
+    assert!(sqnr_of_uneven_network(7, |settings| settings.accuracy.min_sqnr_db = Some(plain + 6.0)) >= plain + 6.0);
 }

@@ -28,6 +28,7 @@ PIPELINE = """
 network.path = "chain.onnx"
 calibration = [{ arrays = "samples.npy" }]
 quantize.effort = "fast"
+quantize.integer = "everywhere"
 accuracy.min-sqnr-db = -inf
 override = [{ nodes = "<script>*", scheme = "Float32" }]
 export = { path = "int8.onnx", report = "report.html" }

@@ -5,6 +5,7 @@
 //! is a barrier: no gradient crosses it, and a new one starts at its inputs.
 
 mod arrays;
+mod attention;
 mod elementwise;
 mod layer;
 mod movers;

@@ -72,6 +72,7 @@ impl Pipeline {
             overrides,
             accuracy,
             outputs,
+            states,
             ..
         } = document;
         let path = |key: &str, written: Option<PathBuf>| written.map(|written| origins.resolve(key, &written));
@@ -115,7 +116,7 @@ impl Pipeline {
                 .at_key("export.path"));
         }
         open_file(&network).map_err(|error| error.at_key("network.path"))?;
-        let settings = Settings { optimize, refine, quantize, overrides, accuracy, outputs };
+        let settings = Settings { optimize, refine, quantize, overrides, accuracy, outputs, states };
         Ok(Self { file: file.to_owned(), network, calibration, evaluation, settings, export, origins: origins.clone() })
     }
 }

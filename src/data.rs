@@ -1,9 +1,13 @@
-//! Sample sources: images, arrays, tensor files and text, fitted to a network's inputs.
+//! Sample sources: images, arrays, tensor files, text and sound, fitted to a network's inputs.
 
 mod arrays;
+#[cfg(feature = "audio")]
+mod audio;
 mod batch;
 pub mod blanks;
 mod entry;
+#[cfg(feature = "audio")]
+mod features;
 mod files;
 mod geometry;
 #[cfg(feature = "images")]
@@ -13,8 +17,12 @@ mod manifest;
 mod npy;
 #[cfg(feature = "images")]
 mod picture;
+mod prompts;
 mod role;
+#[cfg(feature = "audio")]
+mod sound;
 mod source;
+mod state;
 mod store;
 mod table;
 #[cfg(feature = "tokenizers")]
@@ -29,22 +37,32 @@ use rayon::prelude::*;
 
 use crate::error::{Result, bail};
 use crate::ir::{GraphId, Network};
-use crate::sample::{Sample, Samples};
+use crate::sample::{Place, Sample, Samples};
+use crate::tensor::Tensor;
 pub use entry::{Entry, conform};
 pub use files::{has_extension, open as open_file, read_text, relative_to};
 pub use geometry::Geometry;
 pub use role::Role;
 use source::SourceKind;
 pub use source::{ChannelOrder, Interpolation, Numbers, Size, Source};
+pub use state::{States, is_cache_output};
+pub use store::{Region, Spool};
 
 /// The most samples in one source.
 const MAX_SAMPLES: usize = 10_000_000;
+/// The most tokens that greedy decoding adds to a prompt.
+const DECODED_TOKENS: usize = 24;
 
 /// The rows of one source. A row is a sample, or one place in a network's fixed batch.
 trait Reader: Send + Sync {
     fn files(&self) -> Vec<PathBuf>;
     fn count(&self) -> usize;
     fn read(&self, row: usize) -> Result<Sample>;
+
+    /// For a network with a state, the number of the sequence that a row is a step of.
+    fn sequence(&self, _row: usize) -> usize {
+        0
+    }
 
     fn identify(&self, row: usize, entries: &[Entry]) -> Result<Identity> {
         let sample = self.read(row)?;
@@ -79,36 +97,54 @@ struct RowId {
 /// The samples of some sources, read on demand.
 pub struct Dataset {
     key: String,
+    /// Without the inputs that `[[state]]` tables name.
     entries: Vec<Entry>,
+    /// Those inputs in order, each with its entry, position and first value.
+    initial_states: Vec<(GraphId, usize, Tensor)>,
     readers: Vec<(SourceKind, Box<dyn Reader>)>,
-    samples: Vec<Vec<RowId>>,
+    samples: Vec<(Place, Vec<RowId>)>,
     files: Vec<PathBuf>,
     digest: blake3::Hash,
 }
 
 impl Dataset {
     /// Finds and hashes every sample. Errors blame the table `key` of the pipeline file.
-    pub fn open(sources: &[Source], key: &str, network: &Network) -> Result<Self> {
-        let entries = Entry::all(network);
-        let mut readers = Vec::new();
-        let mut rows = Vec::new();
+    pub fn open(sources: &[Source], key: &str, network: &Network, states: &States) -> Result<Self> {
+        let mut entries = Entry::all(network);
+        let initial_states = states.take_out(&mut entries)?;
+        let (mut readers, mut sequences) = (Vec::new(), Vec::<Vec<_>>::new());
         for (index, source) in sources.iter().enumerate() {
             let table = format!("{key}.{index}");
             let (kind, _) = source.check(&table)?;
             blanks::refuse(&source.blanks, &table)?;
             let (reader, identities) =
                 scan(source, &table, &entries).map_err(|error| error.at_key(format!("{table}.{kind}")))?;
-            rows.extend(identities.into_iter().zip((0..).map(|row| RowId { source: index, row })));
+            let rows = identities.into_iter().zip((0..).map(|row| RowId { source: index, row }));
+            let by_sequence =
+                rows.chunk_by(|(_, id)| if states.are_named() { reader.sequence(id.row) } else { id.row });
+            sequences.extend(by_sequence.into_iter().map(|(_, rows)| rows.collect()));
             readers.push((kind, reader));
         }
-        rows.sort_by(|a, b| a.0.cmp(&b.0));
+        sequences.sort_by(|a, b| a.iter().map(|row| &row.0).cmp(b.iter().map(|row| &row.0)));
         let mut digest = blake3::Hasher::new();
-        for (identity, _) in &rows {
+        for (step, (identity, _)) in sequences.iter().flat_map(|rows| rows.iter().enumerate()) {
             digest.update(&identity.content).update(&identity.recipe);
-            digest.update(&identity.label.unwrap_or(-1).to_le_bytes());
+            digest.update(&identity.label.unwrap_or(-1).to_le_bytes()).update(&[1][..usize::from(step > 0)]);
         }
+        let place = |step: usize, id: &RowId| match sources[id.source].prompt {
+            Some(_) => Place::Prompt(DECODED_TOKENS),
+            None if step > 0 => Place::Next,
+            None => Place::First,
+        };
+        let samples = if states.are_named() {
+            let steps = sequences.iter().flat_map(|rows| rows.iter().enumerate());
+            steps.map(|(step, (_, id))| (place(step, id), vec![*id])).collect()
+        } else {
+            let batches = batch::group(&sequences.into_iter().flatten().collect_vec());
+            batches.into_iter().map(|ids| (place(0, &ids[0]), ids)).collect()
+        };
         let files = readers.iter().flat_map(|(_, reader)| reader.files()).sorted().dedup().collect();
-        Ok(Self { key: key.into(), entries, readers, samples: batch::group(&rows), files, digest: digest.finalize() })
+        Ok(Self { key: key.into(), entries, initial_states, readers, samples, files, digest: digest.finalize() })
     }
 
     /// Every file that it reads.
@@ -123,11 +159,20 @@ impl Samples for Dataset {
     }
 
     fn get(&self, index: usize) -> Result<Sample> {
-        let ids = &self.samples[index];
+        let (_, ids) = &self.samples[index];
         let blamed = |id: &RowId| format!("{}.{}.{}", self.key, id.source, self.readers[id.source].0);
         let read = |id: &RowId| self.readers[id.source].1.read(id.row).map_err(|error| error.at_key(blamed(id)));
         let rows: Vec<Sample> = ids.iter().map(read).try_collect()?;
-        batch::stack(entry::of(&self.entries, &rows[0]), rows).map_err(|error| error.at_key(blamed(&ids[0])))
+        let stacked = batch::stack(entry::of(&self.entries, &rows[0]), rows);
+        let mut sample = stacked.map_err(|error| error.at_key(blamed(&ids[0])))?;
+        for (_, position, zeros) in self.initial_states.iter().filter(|(graph, ..)| *graph == sample.graph) {
+            sample.inputs.insert(*position, zeros.clone());
+        }
+        Ok(sample)
+    }
+
+    fn place(&self, index: usize) -> Place {
+        self.samples[index].0
     }
 
     fn digest(&self) -> blake3::Hash {
@@ -138,18 +183,11 @@ impl Samples for Dataset {
 fn scan(source: &Source, table: &str, all: &[Entry]) -> Result<(Box<dyn Reader>, Vec<Identity>)> {
     let entries =
         entry::named(all, source.signature.as_deref()).map_err(|error| error.at_key(format!("{table}.signature")))?;
-    let (kind, path) = source.check(table)?;
-    let reader: Box<dyn Reader> = match kind {
-        #[cfg(not(feature = "images"))]
-        SourceKind::Images => bail!("this quantline reads no images: it was built without the feature `images`"),
-        #[cfg(feature = "images")]
-        SourceKind::Images => Box::new(images::Images::open(path, source, table, entries)?),
-        SourceKind::Arrays => Box::new(arrays::Arrays::open(path, source, table, entries)?),
-        #[cfg(not(feature = "tokenizers"))]
-        SourceKind::Text => bail!("this quantline reads no text: it was built without the feature `tokenizers`"),
-        #[cfg(feature = "tokenizers")]
-        SourceKind::Text => Box::new(text::Text::open(path, source, table, entries)?),
-        SourceKind::Manifest => Box::new(manifest::Manifest::open(path, entries)?),
+    let (_, path) = source.check(table)?;
+    let open = |entries: &[Entry]| open_reader(source, table, entries);
+    let reader = match &source.encoder {
+        Some(encoder) => Box::new(prompts::Prompts::open(encoder, source, table, entries, open)?),
+        None => open(entries)?,
     };
     match reader.count() {
         0 => bail!("{} holds no samples", path.display()),
@@ -159,6 +197,26 @@ fn scan(source: &Source, table: &str, all: &[Entry]) -> Result<(Box<dyn Reader>,
             Ok((reader, identities))
         }
     }
+}
+
+fn open_reader(source: &Source, table: &str, entries: &[Entry]) -> Result<Box<dyn Reader>> {
+    let (kind, path) = source.check(table)?;
+    Ok(match kind {
+        #[cfg(not(feature = "images"))]
+        SourceKind::Images => bail!("this quantline reads no images: it was built without the feature `images`"),
+        #[cfg(feature = "images")]
+        SourceKind::Images => Box::new(images::Images::open(path, source, table, entries)?),
+        SourceKind::Arrays => Box::new(arrays::Arrays::open(path, source, table, entries)?),
+        #[cfg(not(feature = "tokenizers"))]
+        SourceKind::Text => bail!("this quantline reads no text: it was built without the feature `tokenizers`"),
+        #[cfg(feature = "tokenizers")]
+        SourceKind::Text => Box::new(text::Text::open(path, source, table, entries)?),
+        #[cfg(not(feature = "audio"))]
+        SourceKind::Audio => bail!("this quantline reads no sound: it was built without the feature `audio`"),
+        #[cfg(feature = "audio")]
+        SourceKind::Audio => Box::new(audio::Audio::open(path, source, table, entries)?),
+        SourceKind::Manifest => Box::new(manifest::Manifest::open(path, entries)?),
+    })
 }
 
 /// Does `count` jobs on all threads. The error is the first in order, whatever the threads did.

@@ -19,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use itertools::Itertools;
 
 use crate::calibrate::{Padding, SampleRun, Statistics, channel_axes, observe};
+use crate::data::States;
 use crate::error::{Error, Result};
 use crate::exec::Program;
 use crate::ir::{GraphId, ValueId, Wiring};
@@ -47,12 +48,13 @@ const UNCHANGED_DB: f64 = 45.0;
 pub struct Judge {
     pub reference: Reference,
     pub padding: Padding,
+    pub states: States,
     /// By entry and position among what the entry returns.
     pub outputs: BTreeMap<(GraphId, usize), Judged>,
     rules: BTreeMap<ValueId, Rule>,
 }
 
-/// A simulation against the float network, over some samples.
+/// A simulation against the float network, over some samples. A sequence counts as one.
 #[derive(Default)]
 pub struct Comparison {
     pub samples: usize,
@@ -77,6 +79,7 @@ impl Judge {
     pub fn new(
         reference: Reference,
         padding: Padding,
+        states: States,
         rules: BTreeMap<ValueId, Rule>,
         general: &Limits,
         run: &SampleRun<'_>,
@@ -131,11 +134,11 @@ impl Judge {
                 outputs.extend((output.kind != OutputKind::Ignored).then_some(((entry, position), output)));
             }
         }
-        Ok(Self { reference, padding, outputs, rules })
+        Ok(Self { reference, padding, states, outputs, rules })
     }
 
     /// `candidate` takes the float network's choices as further inputs if `shares_choices`. `tuned` has the
-    /// fingerprints of the samples that it was tuned on.
+    /// fingerprints of the samples that it was tuned on. Along a sequence, each network runs on its own state.
     pub fn compare(
         &self,
         candidate: &Program,
@@ -143,21 +146,27 @@ impl Judge {
         run: &SampleRun<'_>,
         tuned: &BTreeSet<u64>,
     ) -> Result<Comparison> {
-        let of_sample = |index, sample: &Sample| {
-            let expected = self.reference.outputs(&run.samples, index, sample)?;
-            let fed = if shares_choices { self.with_choices(sample, &expected) } else { sample.clone() };
-            let actual = observe(candidate, &[fed], &mut [()])?.swap_remove(0);
-            let tokens = self.padding.tokens(sample);
-            let mut one = Comparison { samples: 1, ..Comparison::default() };
-            one.tuned_on = usize::from(!tuned.is_empty() && tuned.contains(&Statistics::fingerprint(sample)));
-            for (&key, output) in self.outputs.iter().filter(|((entry, _), _)| *entry == sample.graph) {
-                let pair = Pair { float: &expected[key.1], quantized: &actual[key.1], sample, tokens: &tokens };
-                one.outputs.insert(key, Sums::of(output, &pair)?);
+        let of_sequence = |steps: &mut dyn Iterator<Item = Result<(usize, Sample)>>| {
+            let (mut one, mut previous) = (Comparison { samples: 1, tuned_on: 1, ..Comparison::default() }, None);
+            for step in steps {
+                let (index, sample) = &step?;
+                let expected = self.reference.outputs(&run.samples, *index, sample)?;
+                let mut fed = if shares_choices { self.with_choices(sample, &expected) } else { sample.clone() };
+                previous.iter().for_each(|previous| self.states.carry(sample.graph, previous, &mut fed.inputs));
+                let actual = observe(candidate, std::slice::from_ref(&fed), &mut [()])?.swap_remove(0);
+                let tokens = self.padding.tokens(sample);
+                one.tuned_on &= usize::from(!tuned.is_empty() && tuned.contains(&Statistics::fingerprint(sample)));
+                for (&key, output) in self.outputs.iter().filter(|((entry, _), _)| *entry == sample.graph) {
+                    let pair = Pair { float: &expected[key.1], quantized: &actual[key.1], sample, tokens: &tokens };
+                    one.outputs.entry(key).or_default().merge(Sums::of(output, &pair)?);
+                }
+                previous = Some((fed.inputs, actual));
             }
+            one.outputs.values_mut().for_each(Sums::pool);
             Ok(one)
         };
         let mut total = Comparison::default();
-        run.each(of_sample, |one| total.merge(one))?;
+        run.each_sequence(of_sequence, |one| total.merge(one))?;
         Ok(total)
     }
 

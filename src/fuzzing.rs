@@ -44,7 +44,7 @@ pub fn tensors(bytes: &[u8]) {
         Source { manifest: write("passes.csv", b"0,0,given.npy"), ..Source::default() },
     ];
     for source in sources {
-        _ = Dataset::open(&[source], "calibration", &network).and_then(|samples| samples.get(0));
+        _ = Dataset::open(&[source], "calibration", &network, &Default::default()).and_then(|samples| samples.get(0));
     }
 }
 

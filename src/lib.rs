@@ -28,7 +28,10 @@
 //! ```
 
 // Readers of files and other parts serve only the command line. The full build is the one that finds dead code.
-#![cfg_attr(not(all(feature = "cli", feature = "images", feature = "tokenizers")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "audio", feature = "cli", feature = "images", feature = "tokenizers")),
+    allow(dead_code, unused_imports)
+)]
 
 // In the order of their layers: each module imports only from those above it.
 mod error;
@@ -43,14 +46,15 @@ mod stats;
 mod target;
 mod format;
 mod output;
-mod data;
 mod exec;
+mod data;
 #[cfg(test)]
 mod operator_page;
 mod passes;
 mod plan;
 mod lower;
 mod calibrate;
+mod unroll;
 mod cost;
 mod evaluate;
 mod backward;

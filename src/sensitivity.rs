@@ -14,7 +14,7 @@ use crate::calibrate::Statistics;
 use crate::ir::{Network, ValueId, Wiring};
 use crate::plan::ranges as bounds;
 use crate::scheme::Range;
-pub use gradients::{Effects, Gradients};
+pub use gradients::{Effects, GradientSums, Gradients};
 pub use layers::LayerModel;
 pub use ranges::RangeModel;
 pub use sources::{ErrorSources, Quantized};

@@ -26,6 +26,9 @@ pub struct Settings {
     /// How outputs are judged, in order; the last match wins.
     #[serde(rename = "output")]
     pub outputs: Vec<Output>,
+    /// Outputs that are fed back as inputs.
+    #[serde(rename = "state")]
+    pub states: Vec<State>,
 }
 
 /// Declares a table of the pipeline file, in which every key may be left out.
@@ -129,12 +132,12 @@ table! {
         bias_correction: Option<bool> = None,
         /// Refit each layer's weights to its quantized input. On at `best` effort.
         refit: Option<bool> = None,
-        /// Let later weights make up for the rounding of earlier ones. On at `best` effort.
+        /// Let later weights make up for the rounding of earlier ones. On at `best` effort, and at `balanced` with 4 bits.
         compensated_rounding: Option<bool> = None,
-        /// Search each weight scale for the least error. On at `best` effort.
+        /// Search each weight scale for the least error. On at `best` effort, and at `balanced` with 4 bits.
         weight_scale_search: Option<bool> = None,
         /// Mebibytes of activations that the accuracy methods may hold.
-        /// The default is 1536 at `best` effort, otherwise 64.
+        /// The default is 1536 at `best` effort, 512 at `balanced` with 4 bits, and otherwise 64.
         memory_budget_mib: Option<usize> = None,
     }
 }
@@ -194,6 +197,16 @@ table! {
         max_top1_drop: Option<f64> = None,
         /// The most Kullback-Leibler divergence per token, in nats.
         max_kl: Option<f64> = None,
+    }
+}
+
+table! {
+    /// An output that is fed back as an input at the next step. It starts at zero.
+    State {
+        /// The input that takes the state.
+        input: Option<String> = None,
+        /// The output that gives it.
+        output: Option<String> = None,
     }
 }
 
@@ -365,17 +378,23 @@ impl Output {
 impl Quantize {
     pub(crate) fn methods(&self) -> Methods {
         let from = |effort, switch: Option<bool>| switch.unwrap_or(self.effort >= effort);
+        // Nearest rounding to 4 bits loses too much for a default.
+        let rounding = if self.weight_bits == 4 { Effort::Balanced } else { Effort::Best };
         Methods {
             channel_scaling: from(Effort::Balanced, self.channel_scaling),
             bias_correction: from(Effort::Balanced, self.bias_correction),
             refit: from(Effort::Best, self.refit),
-            compensated_rounding: from(Effort::Best, self.compensated_rounding),
-            weight_scale_search: from(Effort::Best, self.weight_scale_search),
+            compensated_rounding: from(rounding, self.compensated_rounding),
+            weight_scale_search: from(rounding, self.weight_scale_search),
         }
     }
 
     pub(crate) fn memory_budget_bytes(&self) -> usize {
-        let by_effort = if self.effort == Effort::Best { 1536 } else { 64 };
+        let by_effort = match (self.effort, self.weight_bits) {
+            (Effort::Best, _) => 1536,
+            (Effort::Balanced, 4) => 512,
+            _ => 64,
+        };
         self.memory_budget_mib.unwrap_or(by_effort).saturating_mul(1 << 20)
     }
 }

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use crate::cache::Cache;
 use crate::calibrate::Cut;
 use crate::cost::{Sizes, Table};
+use crate::data::States;
 use crate::error::{Error, ErrorKind, Result};
 use crate::evaluate::{self, Rule};
 use crate::ir::{Format, Kind, Network, Node, ValueId, Wiring};
@@ -52,6 +53,7 @@ pub struct Optimized {
     rewrites: Vec<Rewrite>,
     /// The target's kernel times.
     tables: Vec<Table>,
+    states: States,
     /// How each output is judged.
     rules: BTreeMap<ValueId, Rule>,
 }
@@ -88,8 +90,10 @@ pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedCo
     };
     rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named, &folded)?);
     type_layer_inputs(&mut network);
+    let (states, tables) = (States::find(&network, &settings.states)?, Table::of_target(&target)?);
+    let settings = &for_decoder(settings.clone(), &states, &target);
     let plan = Plan::new(&network, settings, &target, &Constraints::default())?;
-    let (tables, rules) = (Table::of_target(&target)?, evaluate::rules(&network, settings)?);
+    let rules = evaluate::rules(&network, settings, &states)?;
     if settings.quantize.integer == Some(Integer::WhereFaster) && tables.is_empty() {
         return Err(Error::new(format!(
             "the target `{}` has no kernel times to tell where integers are faster",
@@ -98,7 +102,22 @@ pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedCo
         .with_help("write `integer = \"everywhere\"`, or leave the key out")
         .at_key("quantize.integer"));
     }
-    Ok(Optimized { network, settings: settings.clone(), plan, target, folded, rewrites, tables, rules })
+    Ok(Optimized { network, settings: settings.clone(), plan, target, folded, rewrites, tables, states, rules })
+}
+
+/// A decoder reads every weight for each token, so its speed depends on their size alone, and a few tokens would ruin
+/// any range of activations. Unless the pipeline asks for integer kernels, its activations stay float.
+fn for_decoder(mut settings: Settings, states: &States, target: &Target) -> Settings {
+    let quantize = &mut settings.quantize;
+    let is_left_open = quantize.activations == Activations::Calibrated
+        && quantize.scheme.is_none()
+        && quantize.integer != Some(Integer::Everywhere)
+        && quantize.preserve_type != Some(false)
+        && settings.refine.strategy.is_none();
+    if states.is_cache && is_left_open && target.runs_weights_only() && !target.costs.is_empty() {
+        quantize.activations = Activations::Float;
+    }
+    settings
 }
 
 impl Optimized {

@@ -1,6 +1,6 @@
 //! Gradients of softmax and the normalizations.
 
-use super::arrays::{apply, collapsed, divide, map, mean_to, multiply, output, reshape, subtract, sum_to, zip};
+use super::arrays::{add, apply, collapsed, divide, map, mean_to, multiply, output, reshape, subtract, sum_to, zip};
 use super::elementwise::sign;
 use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
@@ -60,6 +60,26 @@ pub fn layer_norm(call: &Call<'_>, slot: usize, gradient: &Array) -> Result<Arra
         1 => sum_to(&multiply(gradient, &standardized.values)?, call.input(1)?.shape()),
         _ => sum_to(gradient, call.input(slot)?.shape()),
     }
+}
+
+/// SkipLayerNormalization and its RMS form. They normalize a sum, which is also their fourth output.
+pub fn skip_layer_norm(call: &Call<'_>, slot: usize, gradients: &[Option<Array>]) -> Result<Option<Array>> {
+    if slot > 1 {
+        bail!("only the two terms of the sum have a rule");
+    }
+    let is_centred = call.node.op == "SkipLayerNormalization";
+    let mut sum = call.input(0)?.arranged(false)?.into_owned();
+    for term in call.optional(1)?.into_iter().chain(call.optional(if is_centred { 4 } else { 3 })?) {
+        sum = zip(&sum, term, |x, y| x + y)?;
+    }
+    let given = |output: usize| gradients.get(output)?.as_ref().map(|gradient| gradient.arranged(false));
+    let through_norm = given(0).map(|gradient| {
+        let standardized = Standardized::new(call, &sum, sum.rank() - 1, is_centred)?;
+        standardized.input_gradient(&multiply(&*gradient?, call.input(2)?)?)
+    });
+    let terms = through_norm.into_iter().chain(given(3).map(|gradient| Ok(gradient?.into_owned())));
+    let total = terms.reduce(|first, second| add(first?, second?));
+    total.map(|total| sum_to(&total?, call.input(slot)?.shape())).transpose()
 }
 
 /// InstanceNormalization and GroupNormalization.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::layer::{self, Adjoint};
-use super::{elementwise, movers, normalize, products, reduce, windows};
+use super::{attention, elementwise, movers, normalize, products, reduce, windows};
 use crate::error::{Result, bail};
 use crate::exec::array::Array;
 use crate::exec::call::Call;
@@ -13,6 +13,9 @@ use crate::ir::{Attribute, Kind, Network, Node, OWN_DOMAIN, ValueId};
 
 /// From the gradient of a node's first output, the gradient of the input in a slot.
 pub type Gradient = dyn Fn(&Call<'_>, usize, &Array) -> Result<Array> + Send + Sync;
+
+/// From the gradients of all outputs, the gradient of the input in a slot, if it has one.
+type JointGradient = fn(&Call<'_>, usize, &[Option<Array>]) -> Result<Option<Array>>;
 
 /// What the backward pass does at one step.
 pub enum Rule {
@@ -24,8 +27,8 @@ pub enum Rule {
     AllInputs(Box<Gradient>),
     /// The other inputs only give a size, a type or a rate.
     FirstInput(Box<Gradient>),
-    /// The one rule that takes the gradients of several outputs.
-    Split,
+    /// It takes the gradients of several outputs.
+    AllOutputs(JointGradient),
 }
 
 impl Rule {
@@ -33,8 +36,8 @@ impl Rule {
     pub fn apply(&self, call: &Call<'_>, slot: usize, gradients: &[Option<Array>]) -> Result<Option<Array>> {
         match (self, gradients) {
             (Self::Barrier | Self::Stop, _) => Ok(None),
-            (Self::FirstInput(_) | Self::Split, _) if slot > 0 => Ok(None),
-            (Self::Split, _) => movers::split(call, gradients).map(Some),
+            (Self::FirstInput(_), _) if slot > 0 => Ok(None),
+            (Self::AllOutputs(rule), _) => rule(call, slot, gradients),
             (Self::AllInputs(rule) | Self::FirstInput(rule), [Some(first), others @ ..])
                 if others.iter().all(Option::is_none) =>
             {
@@ -77,7 +80,11 @@ fn rule(network: &Network, step: &Step) -> Option<Rule> {
     }
     let program = |node: &Node| Program::of_node(node, &network.opsets).ok();
     let name = match (node.domain.as_str(), node.op.as_str()) {
-        ("", name) | ("com.microsoft", name @ ("Gelu" | "QuickGelu")) => name,
+        ("", name) | ("com.microsoft", name @ ("Gelu" | "QuickGelu" | "RotaryEmbedding")) => name,
+        ("com.microsoft", "GroupQueryAttention") => return Some(Rule::AllOutputs(attention::group_query)),
+        ("com.microsoft", "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization") => {
+            return Some(Rule::AllOutputs(normalize::skip_layer_norm));
+        }
         (OWN_DOMAIN, _) => return Some(first(movers::reshaped)),
         _ => return None,
     };
@@ -124,7 +131,13 @@ fn rule(network: &Network, step: &Step) -> Option<Rule> {
         "Transpose" => first(movers::transpose),
         "Expand" => first(movers::expand),
         "Concat" => all(movers::concat),
-        "Split" => Rule::Split,
+        "Split" => {
+            Rule::AllOutputs(|call, slot, gradients| (slot == 0).then(|| movers::split(call, gradients)).transpose())
+        }
+        "RotaryEmbedding" => {
+            let (rotation, sine_slot) = (program(node)?, if node.domain.is_empty() { 2 } else { 3 });
+            first(move |call, gradient| attention::rotary_embedding(&rotation, sine_slot, call, gradient))
+        }
         _ if node.kind() == Kind::Reshape => first(movers::reshaped),
         _ if movers::only_moves(node) => {
             let mut mover = node.clone();

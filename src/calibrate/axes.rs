@@ -21,7 +21,7 @@ pub fn channel_axes(network: &Network) -> Axes {
                     .for_each(|input| _ = axes.entry(input).or_insert(linear.channels));
                 Some(linear.channels)
             }
-            _ if node.is("LayerNormalization") => Some(ChannelAxis::Last),
+            _ if node.op.ends_with("LayerNormalization") || node.is("RMSNormalization") => Some(ChannelAxis::Last),
             (_, Kind::Function(_) | Kind::Clamp | Kind::Add | Kind::Sub | Kind::Mul | Kind::Join) => inherited,
             (_, Kind::Resample | Kind::Average) => inherited,
             _ if matches!(node.op.as_str(), "Div" | "DIV" | "Pad" | "PAD") => inherited,

@@ -1,6 +1,7 @@
 //! Takes samples through a network on all threads, with results that do not depend on the threads.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -45,20 +46,39 @@ impl SampleRun<'_> {
         fold: impl FnMut(T) + Send,
     ) -> Result<()> {
         let count = self.samples.count();
-        self.progress.begin(self.task, count);
         let group_size = group_size.min(count / rayon::current_num_threads()).max(1);
-        let groups = count.div_ceil(group_size);
-        let of_group = |first: usize| {
-            let indices = first..count.min(first + group_size);
-            let samples = indices.map(|index| self.samples.get(index)).collect::<Result<Vec<_>>>()?;
-            let results = map(first, &samples)?;
+        let groups: Vec<_> = (0..count).step_by(group_size).map(|first| first..count.min(first + group_size)).collect();
+        let of_group = |indices: Range<usize>| {
+            let samples = indices.clone().map(|index| self.samples.get(index)).collect::<Result<Vec<_>>>()?;
+            let results = map(indices.start, &samples)?;
             samples.iter().try_for_each(|_| progress::step(self.progress)).map(|()| results)
         };
+        self.in_parts(&groups, of_group, fold)
+    }
+
+    /// As [`Self::each`], for each sequence. `map` reads its steps in order, each with its position.
+    pub fn each_sequence<T: Send>(
+        &self,
+        map: impl Fn(&mut dyn Iterator<Item = Result<(usize, Sample)>>) -> Result<T> + Sync,
+        fold: impl FnMut(T) + Send,
+    ) -> Result<()> {
+        let read = |index| progress::step(self.progress).and_then(|()| Ok((index, self.samples.get(index)?)));
+        self.in_parts(&self.samples.sequences(), |steps| Ok(vec![map(&mut steps.map(read))?]), fold)
+    }
+
+    fn in_parts<T: Send>(
+        &self,
+        parts: &[Range<usize>],
+        map: impl Fn(Range<usize>) -> Result<Vec<T>> + Sync,
+        fold: impl FnMut(T) + Send,
+    ) -> Result<()> {
+        self.progress.begin(self.task, self.samples.count());
+        let groups = parts.len();
         let taken = AtomicUsize::new(0);
         let queue = Mutex::new(Queue { next: 0, waiting: BTreeMap::new(), fold, outcome: Ok(()) });
         rayon::broadcast(|_| {
             while let Some(group) = Some(taken.fetch_add(1, Ordering::Relaxed)).filter(|&group| group < groups) {
-                let results = of_group(group * group_size);
+                let results = map(parts[group].clone());
                 if results.is_err() {
                     taken.fetch_max(groups, Ordering::Relaxed);
                 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::data::Source;
-use crate::settings::{Limits, Optimize, Output, Override, Quantize, Refine};
+use crate::settings::{Limits, Optimize, Output, Override, Quantize, Refine, State};
 
 /// How quantline quantizes one network. Paths are relative to the file that holds them.
 // Every key is optional, because another layer may give it.
@@ -24,6 +24,9 @@ pub struct Document {
     pub calibration: Vec<Source>,
     /// The samples on which accuracy is measured. They replace those of an extended file.
     pub evaluation: Vec<Source>,
+    /// Outputs that are fed back as inputs. They replace those of an extended file.
+    #[serde(rename = "state")]
+    pub states: Vec<State>,
     pub optimize: Optimize,
     pub refine: Refine,
     pub quantize: Quantize,

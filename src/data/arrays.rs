@@ -25,8 +25,8 @@ pub struct Arrays {
 struct Part {
     path: PathBuf,
     entry: Entry,
-    /// One for each input of the entry.
-    arrays: Vec<(Array, Cut)>,
+    /// One for each input of the entry. A decoder's cache may be left out.
+    arrays: Vec<Option<(Array, Cut)>>,
     labels: Option<Array>,
     count: usize,
 }
@@ -75,8 +75,12 @@ impl Reader for Arrays {
         self.ends.last().copied().unwrap_or(0)
     }
 
+    fn sequence(&self, row: usize) -> usize {
+        self.ends.partition_point(|&end| end <= row)
+    }
+
     fn read(&self, row: usize) -> Result<Sample> {
-        let index = self.ends.partition_point(|&end| end <= row);
+        let index = self.sequence(row);
         let part = &self.parts[index];
         let row = row - (self.ends[index] - part.count);
         let name = format!("{}, sample {row}", part.path.display());
@@ -101,14 +105,17 @@ impl Part {
         let pair = |lone| first_fit(entries, |entry| pair_up(&file, label_index, source, table, entry, lone));
         // Names choose the entry first. Only then may a lone array feed an input of another name.
         let (entry, indices) = pair(false).or_else(|_| pair(true))?;
-        let mut arrays = Vec::new();
+        let (mut arrays, mut counts) = (vec![], vec![]);
         for (input, &index) in entry.inputs.iter().zip(&indices) {
-            let array = file.array(index, spool)?;
-            let cut = Cut::choose(input, array.shape(), labels.is_some()).map_err(|e| e.within(file.title(index)))?;
-            arrays.push((array, cut));
+            let with_cut = |index| -> Result<_> {
+                let array = file.array(index, spool)?;
+                let cut =
+                    Cut::choose(input, array.shape(), labels.is_some()).map_err(|e| e.within(file.title(index)))?;
+                counts.extend(cut.count(&array).map(|count| (count, index)));
+                Ok((array, cut))
+            };
+            arrays.push(index.map(with_cut).transpose()?);
         }
-        let counts = arrays.iter().zip(&indices).filter_map(|((array, cut), &index)| Some((cut.count(array)?, index)));
-        let counts = counts.collect_vec();
         if let Some(((a, first), (b, second))) = counts.iter().tuple_windows().find(|(a, b)| a.0 != b.0) {
             let message = format!("{} has {a} samples, but `{}` has {b}", file.title(*first), file.names[*second]);
             return Err(
@@ -126,7 +133,11 @@ impl Part {
     }
 
     fn read(&self, row: usize) -> Result<(Vec<Tensor>, Option<i64>)> {
-        let tensors = self.arrays.iter().map(|(array, cut)| cut.take(array, row)).try_collect()?;
+        let tensor = |(position, array): (usize, &Option<(Array, Cut)>)| match array {
+            Some((array, cut)) => cut.take(array, row),
+            None => Ok(self.entry.empty_cache(position).expect("only a cache is left out")),
+        };
+        let tensors = self.arrays.iter().enumerate().map(tensor).try_collect()?;
         let label = |array: &Array| labels::parse(&array.rows(row..row + 1)?.to_f32()[0].to_string());
         Ok((tensors, self.labels.as_ref().map(label).transpose()?))
     }
@@ -150,7 +161,7 @@ fn pair_up(
     table: &str,
     entry: &Entry,
     lone_needs_no_name: bool,
-) -> Result<Vec<usize>> {
+) -> Result<Vec<Option<usize>>> {
     let key = format!("{table}.inputs");
     let candidates = (0..file.names.len()).filter(|&index| Some(index) != labels).collect_vec();
     let array_for = |(input, renamed): (&Input, Option<&String>)| match (renamed, &candidates[..]) {
@@ -167,7 +178,11 @@ fn pair_up(
             error.with_help(format!("say which of {known} feeds it: `inputs = {{ {:?} = {first:?} }}`", input.name))
         }),
     };
-    entry.inputs.iter().zip(entry.by_input(source.inputs.as_ref(), &key)?).map(array_for).collect()
+    let or_empty_cache = |(position, (input, renamed))| match array_for((input, renamed)) {
+        Err(_) if renamed.is_none() && entry.empty_cache(position).is_some() => Ok(None),
+        found => found.map(Some),
+    };
+    entry.inputs.iter().zip(entry.by_input(source.inputs.as_ref(), &key)?).enumerate().map(or_empty_cache).collect()
 }
 
 impl Cut {

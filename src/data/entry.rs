@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
+use super::role::Role;
 use super::source::Numbers;
+use super::state::head_size;
 use crate::error::{Error, Result, bail, nearest};
 use crate::format::tflite::signature_name;
-use crate::ir::{Dim, Format, Graph, GraphId, Network, ValueId};
+use crate::ir::{Dim, Format, Graph, GraphId, Network, ValueId, Wiring};
 use crate::sample::Sample;
 use crate::settings::InputId;
 use crate::tensor::{DType, Tensor};
@@ -39,7 +41,8 @@ pub struct Input {
 /// Checks tensors against the entry whose inputs they name, and converts them to its types.
 pub fn conform(network: &Network, name: String, inputs: Vec<(InputId, Tensor)>) -> Result<Sample> {
     let entries = Entry::all(network);
-    let (entry, tensors) = first_fit(&entries, |entry| entry.arrange(inputs.clone())).map_err(|e| e.within(&name))?;
+    let (entry, tensors) = first_fit(&entries, |entry| entry.arrange(entry.with_empty_cache(inputs.clone())))
+        .map_err(|e| e.within(&name))?;
     let sample = entry.sample(name, tensors, None)?;
     for (input, tensor) in entry.inputs.iter().zip(&sample.inputs) {
         if !input.fits(tensor.shape()) {
@@ -82,17 +85,25 @@ pub fn first_fit<T>(entries: &[Entry], attempt: impl Fn(&Entry) -> Result<T>) ->
 impl Entry {
     /// The main one first.
     pub fn all(network: &Network) -> Vec<Self> {
+        let wiring = Wiring::new(network);
         let entry = |&id: &GraphId| {
             let graph = &network[id];
             let masks = additive_masks(graph);
             let input = |id: &ValueId| {
                 let value = &network[*id];
                 let in_signature = (network.format == Format::Tflite).then(|| signature_name(value)).flatten();
+                let mut shape = value.shape.clone();
+                if let (Some([.., last @ (Dim::Named(_) | Dim::Unknown)]), Some(Role::Past)) =
+                    (shape.as_deref_mut(), Role::of(&value.name))
+                    && let Some(size) = head_size(network, &wiring, *id)
+                {
+                    *last = Dim::Fixed(size);
+                }
                 Input {
                     name: value.name.clone(),
                     short_name: in_signature.unwrap_or_else(|| value.name.trim_end_matches(":0").to_owned()),
                     dtype: value.dtype.unwrap_or(DType::F32),
-                    shape: value.shape.clone(),
+                    shape,
                     is_additive_mask: masks.contains(id),
                 }
             };
@@ -132,6 +143,22 @@ impl Entry {
             given[position.map_err(|error| error.at_key(format!("{key}.{name}")))?] = Some(value);
         }
         Ok(given)
+    }
+
+    /// Adds what a decoder takes before its first token, for those of its inputs that are not given.
+    fn with_empty_cache(&self, mut given: Vec<(InputId, Tensor)>) -> Vec<(InputId, Tensor)> {
+        let fed: BTreeSet<_> = given.iter().filter_map(|(id, _)| self.position(id).ok()).collect();
+        let absent = (0..self.inputs.len()).filter(|position| !fed.contains(position));
+        given.extend(absent.filter_map(|position| Some((position.into(), self.empty_cache(position)?))));
+        given
+    }
+
+    /// What an input takes before a decoder's first token, if it belongs to the cache.
+    pub(super) fn empty_cache(&self, position: usize) -> Option<Tensor> {
+        let role = |input: &Input| Role::of(&input.short_name);
+        let is_cache = matches!(role(&self.inputs[position]), Some(Role::Past | Role::UsesCache))
+            && self.inputs.iter().any(|input| role(input) == Some(Role::Ids));
+        self.inputs[position].filled(&Numbers::All(0.0), &[0; 3]).ok().filter(|_| is_cache)
     }
 
     /// Puts one thing for each input into the inputs' order.
@@ -276,6 +303,13 @@ impl Input {
             bail!("`fill` has {} numbers for input `{}`, which takes {}", numbers.len(), self.name, self.described());
         }
         Ok(Tensor::from_vec(shape, numbers.iter().copied().cycle().take(count).collect()))
+    }
+
+    /// Zeros, as a state starts. Its open axes hold one element, or none in a cache.
+    pub(super) fn initial_state(&self) -> Result<Tensor> {
+        let open = |axis: usize| usize::from(axis == 0 || Role::of(&self.short_name) != Some(Role::Past));
+        let shape = (0..self.rank().unwrap_or(0)).map(|axis| self.size(axis).unwrap_or(open(axis))).collect_vec();
+        self.take(&Tensor::from_vec(&shape[..], vec![0f32; element_count(&shape)?]))
     }
 
     /// The tensor in this input's type, if its shape fits and its values survive.

@@ -11,6 +11,8 @@ pub enum Role {
     Positions,
     /// A decoder's keys and values from earlier steps, of which there are none.
     Past,
+    /// Whether a merged decoder has a past.
+    UsesCache,
     Constant(Numbers),
 }
 
@@ -21,12 +23,17 @@ impl Role {
         let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
         Some(match () {
             () if name.starts_with("past") => Self::Past,
-            () if name == "use_cache_branch" => Self::Constant(Numbers::All(0.0)),
+            () if name == "use_cache_branch" => Self::UsesCache,
             () if has(&["attention_mask", "input_mask"]) || name == "mask" => Self::Mask,
             () if has(&["type_ids", "segment_ids"]) => Self::Types,
-            () if has(&["position_ids"]) => Self::Positions,
+            () if has(&["position_ids", "cache_position"]) => Self::Positions,
             () if has(&["input_ids", "word_ids", "token_ids"]) || name == "ids" || name == "tokens" => Self::Ids,
             () => return None,
         })
+    }
+
+    /// The same without the inputs that describe an encoder's tokens.
+    pub fn in_decoder(name: &str) -> Option<Self> {
+        Self::of(name).filter(|_| !name.starts_with("encoder"))
     }
 }

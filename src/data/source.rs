@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::files::has_extension;
 use crate::error::{Error, Result};
 
-/// Samples of one kind: `images`, `arrays`, `text` or `manifest`.
+/// Samples of one kind: `images`, `arrays`, `text`, `audio` or `manifest`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Source {
@@ -44,12 +44,22 @@ pub struct Source {
     pub pair_column: Option<Column>,
     /// A Hugging Face `tokenizer.json`.
     pub tokenizer: Option<PathBuf>,
-    /// Tokens per sample, reached by truncating and padding. Without it each sample keeps its length.
+    /// Tokens or frames of sound per sample, reached by cutting and padding. Without it each sample keeps its length.
     #[schemars(range(min = 1, max = 1_048_576))]
     pub length: Option<usize>,
+    /// A WAV or FLAC file, or a folder or glob of them.
+    pub audio: Option<PathBuf>,
+    /// A Hugging Face `preprocessor_config.json`, which gives all of the preprocessing.
+    pub preprocessor: Option<PathBuf>,
+    /// The rate, in hertz, at which the network takes a plain waveform.
+    pub sample_rate: Option<u32>,
+    /// For a decoder: the network through which the samples pass first.
+    pub encoder: Option<PathBuf>,
+    /// With `encoder`: the tokens from which greedy decoding starts.
+    pub prompt: Option<Vec<u32>>,
     /// ArmnnQuantizer's CSV, with rows of pass id, input binding id and tensor file.
     pub manifest: Option<PathBuf>,
-    /// Constant values for the inputs that images or text do not feed.
+    /// Constant values for the inputs that images, text or sound do not feed.
     pub fill: Option<BTreeMap<String, Numbers>>,
     /// The TFLite signature to feed. The default is the first whose inputs the samples fit.
     pub signature: Option<String>,
@@ -121,6 +131,7 @@ pub enum SourceKind {
     Images,
     Arrays,
     Text,
+    Audio,
     Manifest,
 }
 
@@ -151,14 +162,21 @@ impl Numbers {
 impl Source {
     /// The source's kind and files, if its keys go together. Errors blame keys under `table`.
     pub fn check(&self, table: &str) -> Result<(SourceKind, &Path)> {
-        use SourceKind::{Arrays, Images, Manifest, Text};
+        use SourceKind::{Arrays, Audio, Images, Manifest, Text};
         let fault = |key: &str, message: String, help: &str| {
             Err(Error::new(message).with_help(help).at_key(format!("{table}.{key}")))
         };
-        let kinds = [(Images, &self.images), (Arrays, &self.arrays), (Text, &self.text), (Manifest, &self.manifest)];
+        let kinds = [
+            (Images, &self.images),
+            (Arrays, &self.arrays),
+            (Text, &self.text),
+            (Audio, &self.audio),
+            (Manifest, &self.manifest),
+        ];
         let mut named = kinds.into_iter().filter_map(|(kind, path)| Some((kind, path.as_deref()?)));
         let Some((kind, path)) = named.next() else {
-            let help = "add one of `images`, `arrays`, `text` and `manifest`, such as `images = \"photos/*.jpg\"`";
+            let help =
+                "add one of `images`, `arrays`, `text`, `audio` and `manifest`, such as `images = \"photos/*.jpg\"`";
             return Err(Error::new("this table names no samples").with_help(help).at_key(table));
         };
         if let Some((second, _)) = named.next() {
@@ -178,8 +196,10 @@ impl Source {
             ("column", self.column.is_some(), &[Text]),
             ("pair-column", self.pair_column.is_some(), &[Text]),
             ("tokenizer", self.tokenizer.is_some(), &[Text]),
-            ("length", self.length.is_some(), &[Text]),
-            ("fill", self.fill.is_some(), &[Images, Text]),
+            ("length", self.length.is_some(), &[Text, Audio]),
+            ("preprocessor", self.preprocessor.is_some(), &[Audio]),
+            ("sample-rate", self.sample_rate.is_some(), &[Audio]),
+            ("fill", self.fill.is_some(), &[Images, Text, Audio]),
             ("labels", self.labels.is_some(), &[Images, Arrays, Text]),
         ];
         if let Some((key, _, kinds)) = keys.iter().find(|(_, given, kinds)| *given && !kinds.contains(&kind)) {
@@ -188,6 +208,11 @@ impl Source {
         }
         if kind == Text && self.tokenizer.is_none() {
             return fault("text", "text needs a tokenizer".into(), "add `tokenizer = \"tokenizer.json\"`");
+        }
+        if self.encoder.is_some() != self.prompt.as_ref().is_some_and(|prompt| !prompt.is_empty()) {
+            let key = if self.prompt.is_some() { "prompt" } else { "encoder" };
+            let help = "name the encoder's file, and list the decoder's first tokens, as in `prompt = [0]`";
+            return fault(key, "a decoder needs both an `encoder` and a `prompt`".into(), help);
         }
         if kind != Text && matches!(self.labels, Some(Column::Position(_))) {
             let help = "name a CSV file for images, or an array for arrays";
@@ -219,9 +244,16 @@ impl Source {
         if let Some(file) = self.label_file() {
             self.labels = Some(Column::Name(resolve("labels", file).to_string_lossy().into_owned()));
         }
-        let Self { images, arrays, text, tokenizer, manifest, .. } = self;
-        let paths =
-            [("images", images), ("arrays", arrays), ("text", text), ("tokenizer", tokenizer), ("manifest", manifest)];
+        let paths = [
+            ("images", &mut self.images),
+            ("arrays", &mut self.arrays),
+            ("text", &mut self.text),
+            ("tokenizer", &mut self.tokenizer),
+            ("audio", &mut self.audio),
+            ("preprocessor", &mut self.preprocessor),
+            ("encoder", &mut self.encoder),
+            ("manifest", &mut self.manifest),
+        ];
         for (key, path) in paths {
             *path = path.as_deref().map(|written| resolve(key, written));
         }

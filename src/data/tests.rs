@@ -48,7 +48,7 @@ impl Folder {
     fn open(&self, table: &str, network: &Network) -> Result<Dataset> {
         let mut source: Source = toml::from_str(table).unwrap();
         source.resolve_paths(|_, written| self.0.path().join(written));
-        Dataset::open(&[source], "evaluation", network)
+        Dataset::open(&[source], "evaluation", network, &States::default())
     }
 
     fn try_samples(&self, table: &str, network: &Network) -> Result<Vec<Sample>> {

@@ -132,7 +132,7 @@ fn feed(input: &Input, role: &Role, encoding: &Encoding) -> Result<Tensor> {
             let padded = encoding.attention_mask().map_or(0, |mask| mask.iter().take_while(|&&kept| kept == 0).count());
             (0..length).map(|position| position.saturating_sub(padded) as i64).collect()
         }
-        Role::Past => return input.filled(&Numbers::All(0.0), &[0; 3]),
+        Role::Past | Role::UsesCache => return input.filled(&Numbers::All(0.0), &[0; 3]),
         Role::Constant(numbers) => return input.filled(numbers, &[length]),
     };
     let leading = input.rank().unwrap_or(2).saturating_sub(1);

@@ -52,8 +52,16 @@ pub fn sigmoid(x: f32) -> f32 {
 impl Evidence<'_> {
     /// The node that computed the values, before any that only rearranged them.
     fn origin(&self) -> Option<&Node> {
-        let earlier = |node: &&Node| self.wiring.writer(node.input(0)?);
-        let mut writers = std::iter::successors(self.wiring.writer(self.value), earlier);
+        let writer = |value: ValueId| {
+            // The branches of an If compute the same thing, as in a decoder with and without its cache.
+            let in_branch = |&value: &ValueId| {
+                let node = self.wiring.writer(value).filter(|node| node.is("If"))?;
+                let position = node.outputs.iter().position(|output| *output == Some(value))?;
+                self.network[node.bodies().next()?].outputs.get(position).copied()
+            };
+            self.wiring.writer(std::iter::successors(Some(value), in_branch).last()?)
+        };
+        let mut writers = std::iter::successors(writer(self.value), |node| writer(node.input(0)?));
         writers.find(|node| !matches!(node.kind(), Kind::Reshape | Kind::Mover))
     }
 

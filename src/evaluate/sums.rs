@@ -229,6 +229,13 @@ impl Sums {
         }
     }
 
+    /// Makes the steps of a sequence count as one sample, since their errors go together.
+    pub fn pool(&mut self) {
+        self.samples = self.samples.min(1);
+        let ratios = self.ratios.values_mut().chain(self.channels.iter_mut().flatten());
+        ratios.for_each(|ratio| *ratio = Ratio::of(ratio.numerator, ratio.denominator));
+    }
+
     /// Whether quantization left the output exactly as it was.
     pub fn is_exact(&self) -> bool {
         self.ratios.get(&Metric::Sqnr).is_none_or(|sums| sums.numerator == 0.0)
@@ -281,7 +288,7 @@ fn by_channel(profile: &Profile, float: &[f32], quantized: &[f32]) -> Vec<Ratio>
     sums.into_iter().map(|[noise, signal]| Ratio::of(noise, signal)).collect()
 }
 
-/// For each real row of an output of tokens, the token that follows it in the input, if that is real too.
+/// For each real row of an output of tokens, the token that follows it: a real one of the input, or a step's label.
 fn next_tokens(pair: &Pair<'_>) -> Vec<Option<usize>> {
     let leading = &pair.float.shape()[..pair.float.shape().len().saturating_sub(1)];
     let candidates = pair.sample.inputs.iter().filter(|input| !input.dtype().is_float() && input.shape() == leading);
@@ -291,7 +298,10 @@ fn next_tokens(pair: &Pair<'_>) -> Vec<Option<usize>> {
     };
     let (real, length) = (pair.tokens.rows(pair.float.shape()), leading.last().copied().unwrap_or(1));
     let is_real = |at: usize| real.is_none_or(|real| real[at]);
-    let next =
-        |at: usize| (!(at + 1).is_multiple_of(length) && is_real(at + 1)).then(|| usize::try_from(ids[at + 1]).ok())?;
+    let following = |at: usize| match at + 1 {
+        next if next.is_multiple_of(length) => pair.sample.label,
+        next => is_real(next).then_some(ids[next]),
+    };
+    let next = |at: usize| usize::try_from(following(at)?).ok();
     (0..ids.len()).filter(|&at| is_real(at)).map(next).collect()
 }

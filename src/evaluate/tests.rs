@@ -28,8 +28,8 @@ pub fn over(samples: &dyn Samples) -> SampleRun<'_> {
 
 pub fn judge(network: &Network, samples: &dyn Samples, settings: &Settings) -> Judge {
     let reference = Reference::new(Runnable::new(network, &Cut::default()).unwrap());
-    let rules = rules(network, settings).unwrap();
-    Judge::new(reference, Padding::default(), rules, &settings.accuracy, &over(samples)).unwrap()
+    let rules = rules(network, settings, &Default::default()).unwrap();
+    Judge::new(reference, Padding::default(), Default::default(), rules, &settings.accuracy, &over(samples)).unwrap()
 }
 
 /// Both networks read `x`, of 4 channels, and may read `noise`, which is of the same power. They end in `y`.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::{export, guard, rebuild};
 use crate::cache::disk;
 use crate::config::Pipeline;
-use crate::data::{Dataset, Source};
+use crate::data::{Dataset, Source, States};
 use crate::error::{InFile, Result};
 use crate::format;
 use crate::ir::Network;
@@ -38,8 +38,9 @@ pub fn network(pipeline: &Pipeline) -> Result<(Network, Vec<PathBuf>)> {
 /// Also refuses, before any costly work, a pipeline whose results could not be written.
 pub fn load(pipeline: &Pipeline, reads_samples: bool) -> Result<(Loaded, Sets)> {
     let (network, network_files) = network(pipeline)?;
+    let states = States::find(&network, &pipeline.settings.states)?;
     let open = |sources: &[Source], key| {
-        (reads_samples && !sources.is_empty()).then(|| Dataset::open(sources, key, &network)).transpose()
+        (reads_samples && !sources.is_empty()).then(|| Dataset::open(sources, key, &network, &states)).transpose()
     };
     let (calibration, evaluation) =
         (open(&pipeline.calibration, "calibration")?, open(&pipeline.evaluation, "evaluation")?);

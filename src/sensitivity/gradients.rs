@@ -27,7 +27,7 @@ const CORRELATED_ELEMENTS: usize = 1 << 16;
 const LANES: usize = 16;
 
 /// What errors in one channel cost, and what the channel holds.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Effects {
     /// The cost of independent noise of unit variance in every element.
     pub noise: f32,
@@ -49,11 +49,15 @@ pub struct Effects {
 }
 
 /// By value.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct Gradients(BTreeMap<ValueId, Vec<Effects>>);
 
+/// For each value, the number of samples that gave it a gradient, and its channels' sums over them.
+#[derive(Default, Serialize, Deserialize)]
+pub struct GradientSums(BTreeMap<ValueId, (f64, Vec<Sums>)>);
+
 /// One channel's sums over samples.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Sums {
     noise: f64,
     rounding: f64,
@@ -68,6 +72,8 @@ struct Sums {
 
 struct Collector<'a> {
     outputs: BTreeMap<ValueId, &'a Judged>,
+    /// Outputs that later steps read.
+    states: &'a [ValueId],
     stand_ins: &'a BTreeMap<ValueId, Option<ValueId>>,
     axes: &'a Axes,
     tokens: Tokens,
@@ -75,27 +81,38 @@ struct Collector<'a> {
     sums: Vec<(ValueId, Vec<Sums>)>,
 }
 
-impl Gradients {
+impl GradientSums {
     pub fn collect(judge: &Judge, plan: &Plan, axes: &Axes, run: &SampleRun<'_>) -> Result<Self> {
         let (network, stand_ins) = with_rounded_copies(&judge.reference.float.network, plan);
         let backward = Backward::new(&network)?;
+        // A cache's keys and values already count in the step that computes them.
+        let states = judge.states.outputs(&network).filter(|_| !judge.states.is_cache).collect_vec();
         let of_sample = |index: usize, sample: &Sample| {
             let outputs = judge.outputs.values().map(|output| (output.value, output)).collect();
-            let (tokens, random) = (judge.padding.tokens(sample), fastrand::Rng::with_seed(index as u64));
-            let mut collector = Collector { outputs, stand_ins: &stand_ins, axes, tokens, random, sums: Vec::new() };
+            let (tokens, random) =
+                (judge.padding.tokens(sample), fastrand::Rng::with_seed(run.samples.key(index).1 as u64));
+            let mut collector =
+                Collector { outputs, states: &states, stand_ins: &stand_ins, axes, tokens, random, sums: Vec::new() };
             backward.run(sample, &mut collector).map(|()| collector.sums)
         };
-        let mut totals = BTreeMap::<ValueId, (f64, Vec<Sums>)>::new();
-        run.each(of_sample, |sample| {
-            for (value, sums) in sample {
-                let (samples, total) = totals.entry(value).or_insert_with(|| (0.0, vec![Sums::default(); sums.len()]));
-                *samples += 1.0;
-                total.iter_mut().zip(sums).for_each(|(total, sums)| total.add(&sums));
-            }
-        })?;
-        Ok(Self(
-            totals.into_iter().filter_map(|(value, (samples, sums))| Some((value, effects(&sums, samples)?))).collect(),
-        ))
+        let mut totals = Self::default();
+        run.each(of_sample, |sample| sample.iter().for_each(|(value, sums)| totals.add(*value, 1.0, sums)))?;
+        Ok(totals)
+    }
+
+    fn add(&mut self, value: ValueId, samples: f64, sums: &[Sums]) {
+        let (count, total) = self.0.entry(value).or_insert_with(|| (0.0, vec![Sums::default(); sums.len()]));
+        *count += samples;
+        total.iter_mut().zip(sums).for_each(|(total, sums)| total.add(sums));
+    }
+}
+
+impl Gradients {
+    /// Over the samples of all parts together.
+    pub fn new<'a>(parts: impl IntoIterator<Item = &'a GradientSums>) -> Self {
+        let mut totals = GradientSums::default();
+        parts.into_iter().flat_map(|part| &part.0).for_each(|(value, (count, sums))| totals.add(*value, *count, sums));
+        Self(totals.0.into_iter().filter_map(|(value, (count, sums))| Some((value, effects(&sums, count)?))).collect())
     }
 
     pub fn of(&self, value: ValueId) -> Option<&[Effects]> {
@@ -173,8 +190,12 @@ impl Sums {
 
 impl Probe for Collector<'_> {
     fn seed_output(&mut self, value: ValueId, output: &Tensor) -> Option<Vec<f32>> {
-        // An entry may return a value twice.
-        self.outputs.get(&value)?.seed(output, &self.tokens, &mut self.random)
+        match self.outputs.get(&value) {
+            Some(judged) => judged.seed(output, &self.tokens, &mut self.random),
+            // No gradient comes back from later steps, so a state is like the input of an operator without a rule.
+            None if self.states.contains(&value) => self.seed_barrier(value, output),
+            None => None,
+        }
     }
 
     fn seed_barrier(&mut self, value: ValueId, input: &Tensor) -> Option<Vec<f32>> {

@@ -11,13 +11,12 @@ use crate::ir::NodeId;
 use crate::lower::Simulation;
 use crate::plan::{Constraints, Quantization};
 use crate::recipe::{Planned, Recipe};
-use crate::sample::Subset;
-use crate::settings::{Effort, Method};
+use crate::settings::Method;
 use crate::transform::Transform;
 use crate::transform::scaling::{self, Scaling};
 use crate::weights::layerwise::Layerwise;
 
-/// The samples that layers are corrected on, below `best` effort and at it.
+/// The samples that layers are corrected on: for their biases alone, and for their weights.
 const CORRECTION_SAMPLES: [usize; 2] = [32, 512];
 /// A transform is verified on this many samples.
 const VERIFYING_SAMPLES: usize = 2;
@@ -91,7 +90,7 @@ impl Refined<'_> {
     }
 
     fn compare(&self, judge: &Judge, fold: &Fold<'_>, tuned: &Tuned) -> Result<Comparison> {
-        let samples = fold.judging.clone().or(self.context.calibration.map(Subset::whole));
+        let samples = fold.judging.clone().or(self.calibration.clone());
         let Some((samples, simulation)) = samples.zip(tuned.simulation.as_ref()) else {
             return Ok(Comparison::default());
         };
@@ -180,10 +179,8 @@ impl Refined<'_> {
             budget_bytes: settings.memory_budget_bytes(),
             padding: judge.padding,
             coherence: &if methods.changes_weights() { self.coherence(fold)? } else { BTreeMap::new() },
-            run: self.run(
-                "Correcting layers",
-                samples.first(CORRECTION_SAMPLES[usize::from(settings.effort == Effort::Best)]),
-            ),
+            run: self
+                .run("Correcting layers", samples.first(CORRECTION_SAMPLES[usize::from(methods.changes_weights())])),
         };
         let simulation = layerwise.correct(&mut tuned.quantization)?;
         tuned.recipe.record_layers(&tuned.planned, &nearest, &tuned.quantization)?;

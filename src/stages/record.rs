@@ -19,7 +19,6 @@ use crate::ir::{Kind, Network, Node, NodeId, ValueId, Wiring};
 use crate::plan::{self, Compute, EncodingId, Plan, Quantization};
 use crate::recipe::Planned;
 use crate::record::{RangeOrigin, RangeRecord, Record};
-use crate::sample::Subset;
 use crate::scheme::Scheme;
 use crate::settings::Integer;
 use crate::target::BiasType;
@@ -278,7 +277,7 @@ fn notes(refined: &Refined<'_>, attempt: &Attempt) -> Vec<String> {
 }
 
 fn tensor_errors(refined: &Refined<'_>, attempt: &Attempt) -> Result<TensorErrors> {
-    let samples = refined.whole.judging.clone().or(refined.context.calibration.map(Subset::whole));
+    let samples = refined.whole.judging.clone().or(refined.calibration.clone());
     let Some((judge, samples)) = refined.judge.as_ref().zip(samples) else { return Ok(TensorErrors::new()) };
     let (tuned, network) = (&attempt.tuned, &attempt.tuned.planned.transformed.network);
     let (keys, wiring) = (watched(network, &tuned.planned.plan), Wiring::new(network));

@@ -14,8 +14,9 @@ use crate::ir::ValueId;
 use crate::plan::{self, Adjustment, Compute, Constraints, Plan, ranges};
 use crate::sample::{Samples, Subset};
 use crate::scheme::{Range, Scheme};
-use crate::sensitivity::{Gradients, Sensitivities};
+use crate::sensitivity::{GradientSums, Gradients, Sensitivities};
 use crate::settings::{Effort, Method};
+use crate::unroll;
 
 /// The samples of the backward pass, below `best` effort and at it.
 const GRADIENT_SAMPLES: [usize; 2] = [32, 64];
@@ -28,12 +29,16 @@ pub struct Refined<'a> {
     pub(super) context: Context<'a>,
     pub(super) cut: Cut,
     pub(super) axes: Axes,
+    /// Where the network has a state, these are the recorded steps.
+    pub(super) calibration: Option<Subset<'a>>,
     /// `None` without any samples.
     pub(super) judge: Option<Judge>,
     /// What the network that is written is tuned and judged on.
     pub(super) whole: Fold<'a>,
     /// For cross-validation.
     pub(super) folds: Vec<Fold<'a>>,
+    /// Of each fold's judging samples. Every fold is tuned on those of the others, so each sample runs only once.
+    part_gradients: OnceLock<Vec<GradientSums>>,
     pub(super) source: SampleSource,
     /// Of all calibration samples, those held out included.
     pub(super) covering: Option<Statistics>,
@@ -54,7 +59,7 @@ pub(super) struct Fold<'a> {
     sensitivities: OnceLock<Sensitivities>,
 }
 
-pub fn refine(optimized: Optimized, context: Context<'_>) -> Result<Refined<'_>> {
+pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<'a>> {
     let Optimized { network, settings, plan, .. } = &optimized;
     let needs_ranges = !optimized.is_static() && plan.ranged_values(network).next().is_some();
     if needs_ranges && context.calibration.is_none() {
@@ -75,14 +80,33 @@ pub fn refine(optimized: Optimized, context: Context<'_>) -> Result<Refined<'_>>
     // At `fast`, all that is asked of the held-out samples is to show ruin.
     let has_limits = optimized.rules.values().any(|rule| rule.limits.are_set() && !rule.limits.accept_anything());
     let one_in = if settings.quantize.effort == Effort::Fast && !has_limits { 8 } else { 4 };
-    let split = Split::new(context.calibration, context.evaluation, tunes, one_in)?;
+    let has_samples = context.calibration.or(context.evaluation).is_some();
+    let (float, cut) =
+        if has_samples { runnable(&optimized).map(|(float, cut)| (Some(float), cut))? } else { Default::default() };
+    let as_steps = |samples: &'a dyn Samples| match float
+        .as_ref()
+        .filter(|_| unroll::is_needed(&optimized.states, samples))
+    {
+        Some(float) => {
+            let run =
+                SampleRun { task: "Following sequences", samples: Subset::whole(samples), progress: context.progress };
+            unroll::unroll(float, &optimized.states, &run)
+        }
+        None => Ok(Subset::whole(samples)),
+    };
+    let (calibration, evaluation) =
+        (context.calibration.map(as_steps).transpose()?, context.evaluation.map(as_steps).transpose()?);
+    let samples = calibration.clone().or(evaluation.clone());
+    let split = Split::new(calibration.clone(), evaluation, tunes, one_in)?;
     if !split.is_measured() {
         evaluate::refuse_unmeasured(&optimized.rules, &[])?;
     }
     let fold = |tuning, judging| Fold { tuning, judging, ..Fold::default() };
     let mut refined = Refined {
         context,
-        cut: Cut::default(),
+        cut,
+        calibration,
+        part_gradients: OnceLock::new(),
         axes: channel_axes(network),
         judge: None,
         whole: fold(split.tuning.filter(|_| tunes || covers_all), split.judging),
@@ -94,11 +118,31 @@ pub fn refine(optimized: Optimized, context: Context<'_>) -> Result<Refined<'_>>
         table: optimized.is_static().then(|| ranges::static_table(network, &plan.pins)),
         optimized,
     };
-    if let Some(samples) = context.calibration.or(context.evaluation) {
-        refined.measure(samples, covers_all)?;
+    if let Some((float, samples)) = float.zip(samples) {
+        refined.measure(float, &samples.drawn(), covers_all)?;
     }
     refined.constrain()?;
     Ok(refined)
+}
+
+/// The part of the network that can be executed. Fails if ranges are needed behind it.
+fn runnable(optimized: &Optimized) -> Result<(Runnable, Cut)> {
+    let network = &optimized.network;
+    if let Ok(float) = Runnable::new(network, &Cut::default()) {
+        return Ok((float, Cut::default()));
+    }
+    let cut = Cut::of(network);
+    let missing = optimized.ranges_behind(&cut);
+    let Some(refusal) = cut.refusal.clone().filter(|_| !missing.is_empty()) else {
+        return Ok((Runnable::new(network, &cut).map_err(|error| error.at_key("network.path"))?, cut));
+    };
+    let names = missing.iter().take(8).map(|&value| format!("`{}`", network[value].name)).join(", ");
+    Err(refusal.with_help(format!(
+        "calibration has to run the network; these need not:\n\
+         - the static strategy: `strategy = \"static\"` under [refine]\n\
+         - weights only: `activations = \"float\"` under [quantize]\n\
+         - a range override for each quantized tensor behind the operator: {names}"
+    )))
 }
 
 impl<'a> Refined<'a> {
@@ -118,16 +162,8 @@ impl<'a> Refined<'a> {
             && (settings.method() == Method::Sensitivity || settings.quantize.methods().channel_scaling)
     }
 
-    fn measure(&mut self, samples: &'a dyn Samples, covers_all: bool) -> Result<()> {
+    fn measure(&mut self, float: Runnable, samples: &Subset<'a>, covers_all: bool) -> Result<()> {
         let network = &self.optimized.network;
-        let float = match Runnable::new(network, &self.cut) {
-            Ok(float) => float,
-            Err(_) => {
-                self.cut = Cut::of(network);
-                self.refuse_cut()?;
-                Runnable::new(network, &self.cut).map_err(|error| error.at_key("network.path"))?
-            }
-        };
         let padding = Padding::find(&float, samples)?;
         let reference = Reference::new(float);
         let wanted = self.wanted(&self.optimized.plan, padding);
@@ -139,24 +175,40 @@ impl<'a> Refined<'a> {
                 Statistics::collect(&reference.float, &wanted, &self.run("Calibrating", samples.clone()), &keep)
             })
         };
-        let folds = [&self.whole].into_iter().chain(&self.folds);
-        let statistics: Vec<_> =
-            folds.map(|fold| fold.tuning.as_ref().map(|tuning| collect(tuning, false)).transpose()).try_collect()?;
+        let parts = self.folds.iter().filter_map(|fold| Some(collect(&fold.judging.as_ref()?.drawn(), true)));
+        let parts: Vec<_> = parts.try_collect()?;
+        let without = |left_out: usize| {
+            let mut merged = Statistics::default();
+            parts.iter().enumerate().filter(|(at, _)| *at != left_out).for_each(|(_, part)| merged.merge(part));
+            Some(merged)
+        };
+        let whole = match &self.whole.tuning {
+            Some(tuning) if parts.is_empty() => Some(collect(tuning, false)?),
+            Some(_) => without(parts.len()),
+            None => None,
+        };
+        let statistics = [whole].into_iter().chain((0..parts.len()).map(without)).collect_vec();
         let mut covering = statistics[0].clone();
         let is_set_aside = self.whole.tuning.as_ref().is_some_and(|tuning| tuning.count() < samples.count());
         if let Some((covering, held_out)) = covering.as_mut().zip(self.whole.judging.as_ref()).filter(|_| is_set_aside)
         {
-            covering.merge(&collect(held_out, true)?);
+            covering.merge(&collect(&held_out.drawn(), true)?);
         }
         let surveyed = match &covering {
             Some(statistics) => statistics,
-            None => &collect(&Subset::whole(samples).first(2), false)?,
+            None => &collect(&samples.first(2), false)?,
         };
         self.sizes = Some(Sizes::measured(network, surveyed));
-        let profiled = self.whole.judging.clone().unwrap_or_else(|| Subset::whole(samples));
+        let profiled = self.whole.judging.as_ref().unwrap_or(samples).drawn();
         let (rules, limits) = (self.optimized.rules.clone(), &self.optimized.settings.accuracy);
-        self.judge =
-            Some(Judge::new(reference, padding, rules, limits, &self.run("Looking at the outputs", profiled))?);
+        self.judge = Some(Judge::new(
+            reference,
+            padding,
+            self.optimized.states.clone(),
+            rules,
+            limits,
+            &self.run("Looking at the outputs", profiled),
+        )?);
         [&mut self.whole]
             .into_iter()
             .chain(&mut self.folds)
@@ -201,38 +253,32 @@ impl<'a> Refined<'a> {
                     )?
                 }
             };
-            let run = self.run(
-                "Finding what matters",
-                samples.first(GRADIENT_SAMPLES[usize::from(settings.quantize.effort == Effort::Best)]),
-            );
-            let judged_as = format!(
-                "{:?}",
-                (
-                    &settings.accuracy,
-                    &settings.outputs,
-                    &self.optimized.plan.reads,
-                    self.optimized.plan.layers.keys(),
-                    fold.judging.as_ref().map(Samples::digest)
-                )
-            );
-            let key = ("gradients", &float.network, run.samples.digest(), samples.digest(), judged_as);
-            let gradients =
-                self.context.cache.memo(&key, || Gradients::collect(judge, &self.optimized.plan, &self.axes, &run))?;
+            let most = GRADIENT_SAMPLES[usize::from(settings.quantize.effort == Effort::Best)];
+            let gradients = if self.folds.is_empty() {
+                Gradients::new([&self.gradient_sums(judge, samples.drawn().first(most))?])
+            } else {
+                if self.part_gradients.get().is_none() {
+                    let parts = self.folds.iter().filter_map(|fold| fold.judging.as_ref());
+                    let sums = parts.map(|part| self.gradient_sums(judge, part.drawn().first(most / 2)));
+                    _ = self.part_gradients.set(sums.try_collect()?);
+                }
+                let parts = self.folds.iter().zip(self.part_gradients.get().into_iter().flatten());
+                Gradients::new(parts.filter(|(other, _)| !std::ptr::addr_eq(*other, fold)).map(|(_, sums)| sums))
+            };
             _ = fold.sensitivities.set(Sensitivities::new(&self.optimized.network, statistics, gradients));
         }
         Ok(fold.sensitivities.get())
     }
 
-    fn refuse_cut(&self) -> Result<()> {
-        let missing = self.optimized.ranges_behind(&self.cut);
-        let Some(refusal) = self.cut.refusal.clone().filter(|_| !missing.is_empty()) else { return Ok(()) };
-        let names = missing.iter().take(8).map(|&value| format!("`{}`", self.optimized.network[value].name)).join(", ");
-        Err(refusal.with_help(format!(
-            "calibration has to run the network; these need not:\n\
-             - the static strategy: `strategy = \"static\"` under [refine]\n\
-             - weights only: `activations = \"float\"` under [quantize]\n\
-             - a range override for each quantized tensor behind the operator: {names}"
-        )))
+    fn gradient_sums(&self, judge: &Judge, samples: Subset<'_>) -> Result<GradientSums> {
+        let Optimized { settings, plan, .. } = &self.optimized;
+        // The seeds depend on what the outputs were like on the samples that judge.
+        let profiled = self.whole.judging.as_ref().map(Samples::digest);
+        let judged_as =
+            format!("{:?}", (&settings.accuracy, &settings.outputs, &plan.reads, plan.layers.keys(), profiled));
+        let key = ("gradients", &judge.reference.float.network, samples.digest(), judged_as);
+        let run = self.run("Finding what matters", samples.clone());
+        self.context.cache.memo(&key, || GradientSums::collect(judge, plan, &self.axes, &run))
     }
 
     /// Refuses calibration samples that show a broken loader.

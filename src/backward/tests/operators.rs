@@ -75,6 +75,15 @@ fn build(&(op, inputs, attributes): &Case<'_>, channels_last: bool) -> (Network,
     if op.contains('_') {
         node.domain = TFLITE_DOMAIN.to_owned();
     }
+    if let Some(own) = op.strip_prefix("com.microsoft.") {
+        (node.domain, node.op) = ("com.microsoft".to_owned(), own.to_owned());
+        // A norm's statistics are left out, and attention's cache leads nowhere.
+        if outputs.len() == 4 {
+            node.outputs[1..3].fill(None);
+        }
+        outputs.drain(1..outputs.len().min(3));
+        builder.network.opsets.insert("com.microsoft".to_owned(), 1);
+    }
     // A third output leads nowhere, and so has no gradient.
     outputs.truncate(2);
     (builder.finish(&outputs), tensors)
@@ -281,5 +290,26 @@ fn movers() {
         ("Pad", &[MAP], &[("pads", ints(&[0, 0, 1, 1, 0, 0, 1, 1])), ("value", Float(3.0)), ("opset", Int(10))]),
         ("DepthToSpace", &[X(&[1, 8, 2, 3])], &[("blocksize", Int(2)), ("mode", text("CRD"))]),
         ("SpaceToDepth", &[X(&[1, 3, 4, 6])], &[("blocksize", Int(2))]),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn fused_operators_of_language_models() {
+    let (row, gains, angles, all) = (X(&[1, 3, 8]), Weights(&[8]), Weights(&[9, 2]), ("outputs", Int(4)));
+    let (packed, narrow, past) = (Positive(&[1, 3, 32]), Positive(&[1, 3, 8]), Weights(&[1, 2, 2, 4]));
+    let heads = [("num_heads", Int(4)), ("kv_num_heads", Int(2)), ("outputs", Int(3))];
+    let with = |more: &[(&'static str, Attribute)]| [&heads[..], more].concat();
+    let (attention, turns) = ("com.microsoft.GroupQueryAttention", ("do_rotary", Int(1)));
+    let prompt = [packed, Omitted, Omitted, Omitted, Omitted, Indices(&[1], &[2]), Indices(&[], &[3]), angles, angles];
+    let later = [Positive(&[1, 3, 16]), narrow, narrow, past, past, Indices(&[1], &[4]), Indices(&[], &[5]), angles, angles];
+    check(SHORT, &[
+        ("com.microsoft.SkipLayerNormalization", &[row, row, gains, gains, gains], &[all.clone(), ("epsilon", Float(1e-5))]),
+        ("com.microsoft.SkipSimplifiedLayerNormalization", &[row, row, gains], &[all, ("epsilon", Float(1e-5))]),
+        ("com.microsoft.RotaryEmbedding", &[row, Indices(&[1, 3], &[2, 3, 4]), angles, angles], &[]),
+        (attention, &prompt[..7], &heads),
+        (attention, &prompt, &with(&[turns.clone(), ("scale", Float(2.0))])),
+        (attention, &later, &with(&[turns, ("rotary_interleaved", Int(1))])),
+        (attention, &later[..7], &with(&[("softcap", Float(0.5)), ("local_window_size", Int(2))])),
     ]);
 }

@@ -16,6 +16,7 @@ mod tests;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use crate::error::{Error, Result, bail};
 use crate::format;
@@ -27,6 +28,7 @@ pub use foreign::hide_caught_panics;
 pub use kernels::limit_to_avx2;
 use machine::Machine;
 pub use machine::Values;
+pub use ops::packed::{WeightSource, is_large};
 use ops::{Layer, Op};
 use schedule::Schedule;
 pub use schedule::Step;
@@ -177,12 +179,17 @@ impl Program {
 
     /// Gives the steps that have yet to run new weights, a new bias or a new operand, of the same shape and type.
     pub fn set_constant(&mut self, value: ValueId, tensor: Tensor) {
+        self.set_weights(value, Arc::new(move || tensor.clone()));
+    }
+
+    /// The same for weights that layers compute only when they pack them.
+    pub fn set_weights(&mut self, value: ValueId, source: WeightSource) {
         if let Some(constant) = self.constants.get_mut(&value) {
-            *constant = Item::Array(tensor.clone().into());
+            *constant = Item::Array(source().into());
         }
         for node in self.weight_users.get(&value).cloned().unwrap_or_default() {
             if let Some(layer) = self.layer_mut(node) {
-                layer.set_weights(tensor.clone());
+                layer.set_weights(source.clone());
             }
         }
     }

@@ -5,6 +5,7 @@ mod quantize;
 mod ranges;
 mod record;
 mod refine;
+mod sensitive;
 mod speed;
 
 use std::collections::BTreeMap;

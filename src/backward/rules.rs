@@ -74,8 +74,13 @@ fn first(rule: impl Fn(&Call<'_>, &Array) -> Result<Array> + Send + Sync + 'stat
 
 fn rule(network: &Network, step: &Step) -> Option<Rule> {
     let node = &step.node;
-    if let Op::Layer(_) = step.op {
-        let adjoint = Adjoint::new(network, node)?;
+    if let Op::Layer(forward) = &step.op {
+        let mut adjoint = Adjoint::new(network, node)?;
+        if let (Adjoint::Swapped(layer) | Adjoint::Flipped(layer), Some(recent)) =
+            (&mut adjoint, forward.packing.recent())
+        {
+            layer.packing.repeat(recent);
+        }
         return Some(first(move |call, gradient| adjoint.gradient(call, gradient)));
     }
     let program = |node: &Node| Program::of_node(node, &network.opsets).ok();

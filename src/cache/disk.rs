@@ -11,10 +11,19 @@ use bytes::Bytes;
 use crate::error::{InFile, Result};
 
 pub fn map(path: &Path) -> Result<Bytes> {
-    let file = File::open(path).in_file(path)?;
+    File::open(path).and_then(|file| map_file(&file)).in_file(path)
+}
+
+/// The same bytes in a nameless temporary file, so that the system need not keep them in memory.
+pub fn spill(bytes: &[u8]) -> std::io::Result<Bytes> {
+    let mut file = tempfile::tempfile()?;
+    std::io::Write::write_all(&mut file, bytes).and_then(|()| map_file(&file))
+}
+
+fn map_file(file: &File) -> std::io::Result<Bytes> {
     // SAFETY: quantline replaces files by rename and never changes one in place. That no other
     // program truncates a file while it is read is the assumption of every mapping.
-    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }.in_file(path)?))
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?))
 }
 
 /// The BLAKE3 hash of the files' contents, one after another.

@@ -8,6 +8,7 @@ pub mod layer;
 mod matmul;
 pub mod movers;
 pub mod normalize;
+pub mod packed;
 pub mod pool;
 mod recurrent;
 pub mod reduce;

@@ -9,6 +9,7 @@ use super::Program;
 use super::array::{Array, Item};
 use super::foreign::Foreign;
 use super::ops::Op;
+use super::ops::packed::{Recent, is_large};
 use crate::error::{Error, Result};
 use crate::ir::{GraphId, Network, Node, ValueId};
 
@@ -53,9 +54,14 @@ pub fn compile(network: &Network) -> Result<Program> {
         weight_users: HashMap::new(),
     };
     // Bodies come first, because the node that runs one reads whatever the body takes from outside.
-    let mut captures = HashMap::new();
+    let (mut captures, recent) = (HashMap::new(), is_large(network).then(Recent::default));
     for graph in network.live_graphs().into_iter().rev() {
-        let (schedule, captured) = schedule(network, graph, &captures);
+        let (mut schedule, captured) = schedule(network, graph, &captures);
+        for step in &mut schedule.steps {
+            if let (Op::Layer(layer), Some(recent)) = (&mut step.op, &recent) {
+                layer.packing.repeat(recent);
+            }
+        }
         captures.insert(graph, captured);
         collect_constants(&mut program, network, &schedule);
         for (position, step) in schedule.steps.iter().enumerate() {

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::evaluate::{self, Judge, Reference, SampleSource, Split};
 use crate::ir::ValueId;
 use crate::plan::{self, Adjustment, Compute, Constraints, Plan, ranges};
-use crate::sample::{Samples, Subset};
+use crate::sample::{Place, Samples, Subset};
 use crate::scheme::{Range, Scheme};
 use crate::sensitivity::{GradientSums, Gradients, Sensitivities};
 use crate::settings::{Effort, Method};
@@ -122,6 +122,7 @@ pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<
         refined.measure(float, &samples.drawn(), covers_all)?;
     }
     refined.constrain()?;
+    refined.constraints = refined.widen_sensitive_layers(refined.constraints.clone())?;
     Ok(refined)
 }
 
@@ -194,9 +195,13 @@ impl<'a> Refined<'a> {
         {
             covering.merge(&collect(&held_out.drawn(), true)?);
         }
-        let surveyed = match &covering {
-            Some(statistics) => statistics,
-            None => &collect(&samples.first(2), false)?,
+        // A decoder's speed is that of its cached steps.
+        let steps = self.calibration.as_ref().filter(|_| self.optimized.states.is_cache);
+        let cached = steps.map(|all| all.select((0..all.count()).filter(|&at| all.place(at) == Place::Next).take(2)));
+        let surveyed = match (cached.filter(|steps| steps.count() > 0), &covering) {
+            (Some(steps), _) => &collect(&steps, false)?,
+            (None, Some(statistics)) => statistics,
+            (None, None) => &collect(&samples.first(2), false)?,
         };
         self.sizes = Some(Sizes::measured(network, surveyed));
         let profiled = self.whole.judging.as_ref().unwrap_or(samples).drawn();

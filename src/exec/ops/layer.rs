@@ -1,12 +1,13 @@
 //! Convolutions and dense layers with constant weights, which are packed when they are first needed.
 
 use std::borrow::Cow;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Arc;
 
 use itertools::iproduct;
 
 use super::Op;
 use super::movers::concatenate;
+use super::packed::{Packing, WeightSource};
 use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
@@ -24,13 +25,11 @@ use crate::tensor::{ChannelAxis, DType, Tensor};
 /// A convolution or dense layer, with its weights.
 pub struct Layer {
     linear: Linear,
-    /// The weights as the network stores them. They are dropped once packed, so that they are not in memory twice.
-    stored: Mutex<Option<Tensor>>,
-    packed: OnceLock<Weights>,
+    pub packing: Packing,
 }
 
 /// The weights as the layer's kernel wants them.
-enum Weights {
+pub enum Weights {
     Matrices(Vec<Packed>),
     Winograd(winograd::Filters),
     /// `[kernel position][output channel]`
@@ -46,12 +45,12 @@ impl Layer {
     }
 
     pub fn with_weights(linear: Linear, stored: Tensor) -> Self {
-        Self { linear, stored: Mutex::new(Some(stored)), packed: OnceLock::new() }
+        Self { linear, packing: Packing::new(Arc::new(move || stored.clone()), None) }
     }
 
     /// The layer without a bias, on channels-last data that `geometry` describes.
     pub fn apply(&self, geometry: &Geometry, input: &[f32], result: &mut Buffer) {
-        self.compute(self.packed(&[]), geometry, input, &vec![0.0; self.linear.outputs()], result);
+        self.compute(&self.packed(&[]), geometry, input, &vec![0.0; self.linear.outputs()], result);
     }
 
     /// The input slot of the weights. The layer holds them, so the program's constants need not.
@@ -59,15 +58,15 @@ impl Layer {
         self.linear.weight_slot
     }
 
-    pub fn set_weights(&mut self, stored: Tensor) {
-        (self.stored, self.packed) = (Mutex::new(Some(stored)), OnceLock::new());
+    pub fn set_weights(&mut self, source: WeightSource) {
+        self.packing = Packing::new(source, self.packing.recent());
     }
 
     pub fn run(&self, call: &mut Call<'_>) -> Result<Outcome> {
         let (input, geometry, layout) = self.locate(call.scope, call.node)?;
         let (input, bias) = (input.floats()?, self.bias(call.scope, call.node)?);
         let weights = self.packed(call.following);
-        call.produce(layout, |sink| self.compute(weights, &geometry, &input, &bias, sink))
+        call.produce(layout, |sink| self.compute(&weights, &geometry, &input, &bias, sink))
     }
 
     /// Whether the weights are too many to stay in cache from one sample to the next.
@@ -100,7 +99,7 @@ impl Layer {
         let mut results = Buffer::scratch(counts.iter().sum());
         if !results.is_empty() {
             let (weights, bias) = (self.packed(following), self.bias(scopes[0], node)?);
-            self.compute(weights, &joint, &inputs.floats()?, &bias, &mut results);
+            self.compute(&weights, &joint, &inputs.floats()?, &bias, &mut results);
         }
         let (results, mut start) = (Array::from_buffer(Layout::standard([results.len()]), results), 0);
         let own = |((.., layout), count): ((_, _, Layout), usize)| {
@@ -196,21 +195,16 @@ impl Layer {
     }
 
     /// The packed weights. If another thread is packing them, this one packs later layers while it waits.
-    fn packed(&self, following: &[Step]) -> &Weights {
-        if self.packed.get().is_none() && !self.pack_unless_taken() {
-            for step in following.iter().take(256).take_while(|_| self.packed.get().is_none()) {
-                if let Op::Layer(later) = &step.op {
-                    later.pack_unless_taken();
-                }
-            }
-        }
-        self.packed.wait()
+    fn packed(&self, following: &[Step]) -> Arc<Weights> {
+        let layers = following.iter().take(256);
+        let mut layers = layers.filter_map(|step| if let Op::Layer(later) = &step.op { Some(later) } else { None });
+        let pack_next =
+            || layers.next().inspect(|later| later.packing.pack_ahead(|stored| later.pack(stored))).is_some();
+        self.packing.get(|stored| self.pack(stored), pack_next)
     }
 
-    /// Whether it was this call that packed the weights.
-    fn pack_unless_taken(&self) -> bool {
-        let stored = self.stored.lock().expect("nothing panics while taking").take();
-        stored.is_some_and(|stored| self.packed.set(pack(&self.linear, stored.bytes().as_chunks().0)).is_ok())
+    fn pack(&self, stored: &Tensor) -> Weights {
+        pack(&self.linear, stored.bytes().as_chunks().0)
     }
 }
 

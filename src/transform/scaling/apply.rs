@@ -6,7 +6,9 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::{LayerFactors, Multiplication, Scaling};
+use crate::cache::disk;
 use crate::error::{Error, Result};
+use crate::exec;
 use crate::format::tflite;
 use crate::ir::{Attribute, Format, Kind, Linear, Network, Node, NodeId, Value, ValueId, Wiring};
 use crate::plan::weights::Matrix;
@@ -83,7 +85,9 @@ impl Scaling {
         }
         let layers = self.layers.iter().map(|(node, factors)| self.layer(&original, nodes.get(node)?, *factors));
         let layers = layers.collect::<Option<Vec<_>>>()?;
-        let weights: Vec<_> = layers.par_iter().map(|layer| layer.weights(&original)).collect();
+        let is_large = exec::is_large(&original);
+        let stored = |weights: Tensor| if is_large { spilled(weights) } else { weights };
+        let weights: Vec<_> = layers.par_iter().map(|layer| layer.weights(&original).map(stored)).collect();
         for (layer, weights) in layers.iter().zip(weights) {
             edits.replace(layer.node, layer.linear.weight_slot, weights?)?;
             if let Some((slot, factors)) =
@@ -95,6 +99,12 @@ impl Scaling {
         }
         edits.finish()
     }
+}
+
+/// Moves weights to a temporary file, if there is room for them.
+fn spilled(weights: Tensor) -> Tensor {
+    let bytes = disk::spill(weights.bytes()).ok();
+    bytes.and_then(|bytes| Tensor::from_bytes(weights.dtype(), weights.shape().to_vec(), bytes).ok()).unwrap_or(weights)
 }
 
 impl ScaledLayer<'_> {

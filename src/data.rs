@@ -5,11 +5,17 @@ mod arrays;
 mod audio;
 mod batch;
 pub mod blanks;
+#[cfg(feature = "images")]
+mod classes;
 mod entry;
 #[cfg(feature = "audio")]
 mod features;
 mod files;
+#[cfg(feature = "images")]
+mod framing;
 mod geometry;
+mod given;
+mod image_processor;
 #[cfg(feature = "images")]
 mod images;
 mod labels;
@@ -25,6 +31,7 @@ mod source;
 mod state;
 mod store;
 mod table;
+mod tensor_file;
 #[cfg(feature = "tokenizers")]
 mod text;
 #[cfg(feature = "tokenizers")]
@@ -42,9 +49,11 @@ use crate::tensor::Tensor;
 pub use entry::{Entry, conform};
 pub use files::{has_extension, open as open_file, read_text, relative_to};
 pub use geometry::Geometry;
+pub use given::Given;
+pub use image_processor::{PixelScale, Preprocessing};
 pub use role::Role;
 use source::SourceKind;
-pub use source::{ChannelOrder, Interpolation, Numbers, Size, Source};
+pub use source::{ChannelOrder, Column, Size, Source};
 pub use state::{States, is_cache_output};
 pub use store::{Region, Spool};
 
@@ -151,15 +160,14 @@ impl Dataset {
     pub fn files(&self) -> &[PathBuf] {
         &self.files
     }
-}
 
-impl Samples for Dataset {
-    fn count(&self) -> usize {
-        self.samples.len()
+    /// Each row as a sample of its own, in the order of the tables, files and rows.
+    pub fn in_given_order(&self) -> impl Samples + '_ {
+        let rows = self.samples.iter().flat_map(|(place, ids)| ids.iter().map(|id| (*place, *id)));
+        GivenOrder(self, rows.sorted_by_key(|(_, id)| (id.source, id.row)).collect())
     }
 
-    fn get(&self, index: usize) -> Result<Sample> {
-        let (_, ids) = &self.samples[index];
+    fn stacked(&self, ids: &[RowId]) -> Result<Sample> {
         let blamed = |id: &RowId| format!("{}.{}.{}", self.key, id.source, self.readers[id.source].0);
         let read = |id: &RowId| self.readers[id.source].1.read(id.row).map_err(|error| error.at_key(blamed(id)));
         let rows: Vec<Sample> = ids.iter().map(read).try_collect()?;
@@ -169,6 +177,37 @@ impl Samples for Dataset {
             sample.inputs.insert(*position, zeros.clone());
         }
         Ok(sample)
+    }
+}
+
+struct GivenOrder<'a>(&'a Dataset, Vec<(Place, RowId)>);
+
+impl Samples for GivenOrder<'_> {
+    fn count(&self) -> usize {
+        self.1.len()
+    }
+
+    fn get(&self, index: usize) -> Result<Sample> {
+        self.0.stacked(&[self.1[index].1])
+    }
+
+    fn place(&self, index: usize) -> Place {
+        self.1[index].0
+    }
+
+    fn digest(&self) -> blake3::Hash {
+        let rows = self.0.samples.iter().flat_map(|(_, ids)| ids).flat_map(|id| [id.source, id.row]).collect_vec();
+        blake3::keyed_hash(self.0.digest.as_bytes(), bytemuck::cast_slice(&rows))
+    }
+}
+
+impl Samples for Dataset {
+    fn count(&self) -> usize {
+        self.samples.len()
+    }
+
+    fn get(&self, index: usize) -> Result<Sample> {
+        self.stacked(&self.samples[index].1)
     }
 
     fn place(&self, index: usize) -> Place {
@@ -206,7 +245,7 @@ fn open_reader(source: &Source, table: &str, entries: &[Entry]) -> Result<Box<dy
         SourceKind::Images => bail!("this quantline reads no images: it was built without the feature `images`"),
         #[cfg(feature = "images")]
         SourceKind::Images => Box::new(images::Images::open(path, source, table, entries)?),
-        SourceKind::Arrays => Box::new(arrays::Arrays::open(path, source, table, entries)?),
+        SourceKind::Arrays => arrays::open(path, source, table, entries)?,
         #[cfg(not(feature = "tokenizers"))]
         SourceKind::Text => bail!("this quantline reads no text: it was built without the feature `tokenizers`"),
         #[cfg(feature = "tokenizers")]

@@ -139,6 +139,11 @@ table! {
         /// Mebibytes of activations that the accuracy methods may hold.
         /// The default is 1536 at `best` effort, 512 at `balanced` with 4 bits, and otherwise 64.
         memory_budget_mib: Option<usize> = None,
+        /// The most networks that the search for precision may try after the first. It never tries more than 10.
+        #[schemars(range(min = 1))]
+        max_search_attempts: Option<usize> = None,
+        /// Seconds after which the search makes one last attempt. The result then depends on the machine's speed.
+        max_search_seconds: Option<u64> = None,
     }
 }
 
@@ -179,6 +184,8 @@ table! {
         max_top1_drop: Option<f64> = None,
         /// The most Kullback-Leibler divergence per token, in nats, of an output of kind `tokens`.
         max_kl: Option<f64> = None,
+        /// The most that the `metric` given in Python may fall below the float network's, in its own unit.
+        max_metric_drop: Option<f64> = None,
     }
 }
 
@@ -371,6 +378,7 @@ impl Output {
             min_agreement: self.min_agreement.or(others.min_agreement),
             max_top1_drop: self.max_top1_drop.or(others.max_top1_drop),
             max_kl: self.max_kl.or(others.max_kl),
+            max_metric_drop: others.max_metric_drop,
         }
     }
 }

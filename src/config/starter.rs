@@ -13,10 +13,10 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::data::blanks::{BLANK, PIXEL_SCALES, hint};
-use crate::data::{Entry, Geometry, Role, Size};
+use crate::data::{Entry, Geometry, Preprocessing, Role, Size};
 use crate::error::Result;
 use crate::ir::{Format, Network};
-use preprocessing::{Described, Preprocessing};
+use preprocessing::Described;
 
 /// A commented pipeline file.
 pub struct Starter {
@@ -37,10 +37,10 @@ pub fn starter(network: &Network, file: &Path, folder: &Path) -> Result<Starter>
         samples.text(&entry, side_files::find(file, "tokenizer.json").as_deref().map(seen));
     } else if let Some(geometry) = image_geometry(&entry) {
         match preprocessing::describe(network, file, &geometry)? {
-            Described::Image(known) => samples.images(&entry, &geometry, &known),
+            Described::Image(known, path) => samples.images(&entry, &geometry, &known, path.as_deref().map(seen)),
             // A spectrogram has the shape of a grey image, so a shape alone tells only colour images.
             Described::Nothing if geometry.channels == 3 && geometry.has_fixed_channels => {
-                samples.images(&entry, &geometry, &Preprocessing::default());
+                samples.images(&entry, &geometry, &Preprocessing::default(), None);
             }
             Described::Nothing if geometry.size[0] == geometry.size[1] => samples.arrays_or_images(&entry, &geometry),
             Described::Nothing | Described::NoImage => samples.arrays(&entry),
@@ -117,20 +117,36 @@ impl Table {
         }
     }
 
-    fn images(&mut self, entry: &Entry, geometry: &Geometry, known: &Preprocessing) {
-        let origin = &format!("from {}", known.origin);
+    /// What a preprocessor's file says is shown as a comment, since the file itself is read.
+    fn stated(&mut self, key: &'static str, value: Option<impl Serialize>, is_in_file: bool) {
+        match value {
+            Some(value) if is_in_file => {
+                self.lines.push(commented(&format!("# {key} = {}", written(value)), "from the preprocessor"));
+            }
+            value => self.set_or_blank(key, value, "from the network's metadata"),
+        }
+    }
+
+    fn images(&mut self, entry: &Entry, geometry: &Geometry, known: &Preprocessing, file: Option<String>) {
+        let is_in_file = file.is_some();
         self.blank("images");
+        file.into_iter().for_each(|file| self.set("preprocessor", file, "found beside the network"));
         match (known.resize, geometry.size) {
-            (Some(resize), _) => self.set("resize", resize, origin),
+            (None, _) if known.has_size => {}
             (None, [Some(height), Some(width)]) => {
                 self.set("resize", Size::HeightWidth([height, width]), "the input's size; remove to crop, not stretch");
             }
-            (None, _) => self.blank("resize"),
+            (resize, _) => self.stated("resize", resize, is_in_file),
         }
-        known.crop.into_iter().for_each(|crop| self.set("crop", crop, origin));
-        known.interpolation.into_iter().for_each(|filter| self.set("interpolation", filter, origin));
+        if known.letterbox.is_some() {
+            self.stated("letterbox", known.letterbox, is_in_file);
+        } else if known.resize.is_none() && !is_in_file {
+            self.lines.push(commented("# letterbox = 114", "keeps the aspect and pads, as most detectors expect"));
+        }
+        known.crop.into_iter().for_each(|crop| self.stated("crop", Some(crop), is_in_file));
+        known.interpolation.into_iter().for_each(|filter| self.stated("interpolation", Some(filter), is_in_file));
         if geometry.channels > 1 {
-            self.set_or_blank("channel-order", known.channel_order, origin);
+            self.stated("channel-order", known.channel_order, is_in_file);
         }
         // An integer input takes pixels as they are.
         if entry.inputs[0].dtype.is_float() {
@@ -138,9 +154,9 @@ impl Table {
                 self.lines.extend(PIXEL_SCALES.lines().map(comment));
             }
             let scale = known.scale.as_ref();
-            self.set_or_blank("divide", scale.map(|scale| shortest(scale.divide)), origin);
-            self.set_or_blank("mean", scale.map(|scale| per_channel(&scale.mean)), origin);
-            self.set_or_blank("std", scale.map(|scale| per_channel(&scale.std)), origin);
+            self.stated("divide", scale.map(|scale| shortest(scale.divide)), is_in_file);
+            self.stated("mean", scale.map(|scale| per_channel(&scale.mean)), is_in_file);
+            self.stated("std", scale.map(|scale| per_channel(&scale.std)), is_in_file);
         }
         if entry.inputs.len() > 1 {
             self.lines.push(commented("fill = { pixel_mask = 1 }", "every pixel counts"));
@@ -157,7 +173,7 @@ impl Table {
     fn arrays_or_images(&mut self, entry: &Entry, geometry: &Geometry) {
         self.arrays(entry);
         let mut images = Self::default();
-        images.images(entry, geometry, &Preprocessing::default());
+        images.images(entry, geometry, &Preprocessing::default(), None);
         self.lines.push(format!("\n{}", comment("If the input is an image, these lines can replace `arrays`:")));
         self.lines.extend(images.lines.iter().map(|line| comment(line)));
     }

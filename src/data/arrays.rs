@@ -6,6 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::entry::{Entry, Input, agrees, first_fit};
+use super::manifest::Manifest;
 use super::npy::{Array, ArrayFile};
 use super::source::{Column, Source};
 use super::store::Spool;
@@ -18,7 +19,7 @@ pub struct Arrays {
     parts: Vec<Part>,
     /// For each part, how many samples it and those before it have.
     ends: Vec<usize>,
-    label_file: Option<PathBuf>,
+    files: Vec<PathBuf>,
 }
 
 /// The samples of one file.
@@ -46,29 +47,47 @@ enum Cut {
     Shared,
 }
 
+/// Raw files count only where there are no NumPy files, beside which they may be anything.
+pub fn open(pattern: &Path, source: &Source, table: &str, entries: &[Entry]) -> Result<Box<dyn Reader>> {
+    const RAW: [&str; 2] = ["raw", "bin"];
+    let spool = Arc::default();
+    let part = |file| Part::open(file, source, table, entries, &spool);
+    if let Some(given) = &source.given {
+        let parts = in_parallel(given.count(), |index| part(given.file(&pattern.to_string_lossy(), index)))?;
+        return Ok(Box::new(Arrays::new(parts, Vec::new())));
+    }
+    let label_file = source.label_file().map(Path::to_owned);
+    let found = files::find(pattern, &["npy", "npz", RAW[0], RAW[1]])?;
+    let is_raw = |path: &PathBuf| files::has_extension(path, &RAW) && ArrayFile::open(path).is_err();
+    let (raw, mut paths): (Vec<_>, Vec<_>) = found.into_iter().partition(is_raw);
+    paths.retain(|path| Some(path) != label_file.as_ref());
+    let reads_raw = paths.is_empty() && !raw.is_empty();
+    if label_file.is_some() && paths.len() > 1 || source.labels.is_some() && reads_raw {
+        let count = if reads_raw { raw.len() } else { paths.len() };
+        return Err(Error::new(format!("one file of labels cannot serve {count} files of samples"))
+            .with_help("save each file's labels with its samples in a .npz file, and name that array")
+            .at_key(format!("{table}.labels")));
+    }
+    if reads_raw {
+        return Ok(Box::new(Manifest::of_files(raw, entries)?));
+    }
+    let parts = in_parallel(paths.len(), |index| part(ArrayFile::open(&paths[index])?))?;
+    Ok(Box::new(Arrays::new(parts, paths.into_iter().chain(label_file).collect())))
+}
+
 impl Arrays {
-    pub fn open(pattern: &Path, source: &Source, table: &str, entries: &[Entry]) -> Result<Self> {
-        let label_file = source.label_file().map(Path::to_owned);
-        let mut paths = files::find(pattern, &["npy", "npz"])?;
-        paths.retain(|path| Some(path) != label_file.as_ref());
-        if label_file.is_some() && paths.len() > 1 {
-            return Err(Error::new(format!("one file of labels cannot serve {} files of samples", paths.len()))
-                .with_help("save each file's labels with its samples in a .npz file, and name that array")
-                .at_key(format!("{table}.labels")));
-        }
-        let spool = Arc::default();
-        let parts = in_parallel(paths.len(), |index| Part::open(&paths[index], source, table, entries, &spool))?;
+    fn new(parts: Vec<Part>, files: Vec<PathBuf>) -> Self {
         let running_total = |total: &mut usize, part: &Part| {
             *total = total.saturating_add(part.count);
             Some(*total)
         };
-        Ok(Self { ends: parts.iter().scan(0, running_total).collect(), parts, label_file })
+        Self { ends: parts.iter().scan(0, running_total).collect(), parts, files }
     }
 }
 
 impl Reader for Arrays {
     fn files(&self) -> Vec<PathBuf> {
-        self.parts.iter().map(|part| &part.path).chain(&self.label_file).cloned().collect()
+        self.files.clone()
     }
 
     fn count(&self) -> usize {
@@ -90,8 +109,7 @@ impl Reader for Arrays {
 }
 
 impl Part {
-    fn open(path: &Path, source: &Source, table: &str, entries: &[Entry], spool: &Arc<Spool>) -> Result<Self> {
-        let mut file = ArrayFile::open(path)?;
+    fn open(mut file: ArrayFile, source: &Source, table: &str, entries: &[Entry], spool: &Arc<Spool>) -> Result<Self> {
         let blame_labels = |error: Error| error.at_key(format!("{table}.labels"));
         let (label_index, labels) = match (source.label_file(), &source.labels) {
             (Some(own), _) => (None, Some(ArrayFile::open(own).and_then(|mut own| own.array(0, spool)))),
@@ -126,10 +144,10 @@ impl Part {
         if let Some(shape) = labels.as_ref().map(Array::shape)
             && (shape.first().unwrap_or(&1) != &count || shape.iter().skip(1).any(|&size| size != 1))
         {
-            let message = format!("{} has {count} samples, but the labels are {shape:?}", path.display());
+            let message = format!("{} has {count} samples, but the labels are {shape:?}", file.path.display());
             return Err(blame_labels(Error::new(message).with_help("give one class index for each sample")));
         }
-        Ok(Self { path: path.to_owned(), entry: entry.clone(), arrays, labels, count })
+        Ok(Self { path: file.path, entry: entry.clone(), arrays, labels, count })
     }
 
     fn read(&self, row: usize) -> Result<(Vec<Tensor>, Option<i64>)> {
@@ -175,6 +193,9 @@ fn pair_up(
             let names = candidates.iter().map(|&index| file.names[index].as_str()).filter(|name| !name.is_empty());
             let Some(first) = names.clone().next() else { return error };
             let known = nearest(&input.name, names, 6);
+            if source.given.is_some() {
+                return error.with_help(format!("name each array as the input that it feeds; it has {known}"));
+            }
             error.with_help(format!("say which of {known} feeds it: `inputs = {{ {:?} = {first:?} }}`", input.name))
         }),
     };

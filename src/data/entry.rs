@@ -24,6 +24,8 @@ pub struct Entry {
     pub name: String,
     pub format: Format,
     pub inputs: Vec<Input>,
+    /// The sizes above 1 at which its outputs' axes are fixed. The number of classes is among them.
+    pub output_sizes: Vec<usize>,
 }
 
 /// One input of an entry.
@@ -108,7 +110,9 @@ impl Entry {
                 }
             };
             let inputs = graph.inputs.iter().map(input).collect();
-            Self { graph: id, name: graph.name.clone(), format: network.format, inputs }
+            let dims = graph.outputs.iter().flat_map(|&output| network[output].shape.iter().flatten());
+            let output_sizes = dims.filter_map(Dim::fixed).filter(|&size| size > 1).collect();
+            Self { graph: id, name: graph.name.clone(), format: network.format, inputs, output_sizes }
         };
         network.entries.iter().map(entry).collect()
     }

@@ -8,10 +8,15 @@ use std::path::{Path, PathBuf};
 use globset::GlobBuilder;
 use itertools::Itertools;
 
+use super::MAX_SAMPLES;
 use crate::error::{Error, InFile, Result, bail};
 
 /// The most bytes in an image or a text file of samples.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
+
+/// With the formats that cannot be decoded, so that such an image is refused and not passed over.
+pub const IMAGE_EXTENSIONS: &[&str] =
+    &["jpg", "jpeg", "jfif", "png", "bmp", "webp", "gif", "tif", "tiff", "heic", "avif"];
 
 pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|wanted| found.eq_ignore_ascii_case(wanted)))
@@ -22,8 +27,7 @@ pub fn find(pattern: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
     if pattern.is_file() {
         return Ok(vec![pattern.to_owned()]);
     }
-    // The part that exists is no pattern, so brackets in the project's own folder name do no harm.
-    let base = pattern.ancestors().find(|folder| or_here(folder).is_dir()).unwrap_or(Path::new(""));
+    let base = base(pattern);
     let rest = pattern.strip_prefix(base).unwrap_or(pattern).iter().map(|part| part.to_string_lossy()).join("/");
     let glob = if rest.is_empty() { "**" } else { &rest };
     if let Some(first) = glob.split('/').next().filter(|first| !first.contains(['*', '?', '[', '{'])) {
@@ -49,7 +53,12 @@ pub fn find(pattern: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-fn or_here(folder: &Path) -> &Path {
+/// The folder in which a pattern starts. It is no pattern itself, so brackets in its name do no harm.
+pub fn base(pattern: &Path) -> &Path {
+    pattern.ancestors().find(|folder| or_here(folder).is_dir()).unwrap_or(Path::new(""))
+}
+
+pub fn or_here(folder: &Path) -> &Path {
     if folder.as_os_str().is_empty() { Path::new(".") } else { folder }
 }
 
@@ -124,6 +133,15 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
         return Err(
             Error::new(format!("{} is not UTF-8 text", at_line(path, line))).with_help("save the file as UTF-8")
         );
+    }
+    Ok(text)
+}
+
+/// A text file with a sample or a row on each line. They are counted first, since each costs far more than its bytes.
+pub fn read_lines(path: &Path) -> Result<String> {
+    let text = read_text(path, MAX_FILE_BYTES)?;
+    if text.lines().filter(|line| !line.trim().is_empty()).nth(MAX_SAMPLES).is_some() {
+        bail!("{} has too many lines; the limit is {MAX_SAMPLES}", path.display());
     }
     Ok(text)
 }

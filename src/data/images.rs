@@ -6,20 +6,21 @@ use itertools::Itertools;
 
 use super::entry::{Entry, Input, first_fit};
 use super::files::{self, MAX_FILE_BYTES, read_bytes};
+use super::framing::Framing;
 use super::geometry::Geometry;
+use super::image_processor::Preprocessing;
 use super::picture::{self, Picture};
-use super::source::{ChannelOrder, Interpolation, Layout, Numbers, Size, Source};
-use super::{Identity, Reader, labels};
+use super::source::{ChannelOrder, Interpolation, Layout, Numbers, Source};
+use super::{Identity, Reader, classes, labels};
 use crate::error::{Error, Result};
 use crate::sample::Sample;
 use crate::tensor::{DType, Tensor};
 
-/// With the formats that cannot be decoded, so that such an image is refused and not passed over.
-const EXTENSIONS: &[&str] = &["jpg", "jpeg", "jfif", "png", "bmp", "webp", "gif", "tif", "tiff", "heic", "avif"];
-
 pub struct Images {
     paths: Vec<PathBuf>,
-    labels: Option<(PathBuf, Vec<i64>)>,
+    labels: Option<Vec<i64>>,
+    /// The files that are read besides the images.
+    side_files: Vec<PathBuf>,
     entry: Entry,
     recipe: Recipe,
     recipe_hash: blake3::Hash,
@@ -29,12 +30,8 @@ pub struct Images {
 #[derive(Debug)]
 struct Recipe {
     geometry: Geometry,
-    resize: Option<Size>,
+    framing: Framing,
     interpolation: Interpolation,
-    /// The height and width to cut out, where they are set.
-    crop: [Option<u32>; 2],
-    /// `crop` is written and `resize` is not, so only an image that is too small is scaled.
-    keeps_scale: bool,
     /// For each of the input's channels: the image's channel, and the value for each of its 256 levels.
     levels: Vec<(usize, Vec<f32>)>,
     /// For each input, its constant, or nothing for the image's.
@@ -56,82 +53,77 @@ impl Recipe {
             return Err(Error::new(format!("{takes}, which is not an image of 1, 3 or 4 channels"))
                 .with_help("save prepared samples as .npy or .npz files, and name them with `arrays`"));
         };
-        let crop = source.crop.map_or(geometry.size, |crop| crop.height_width().map(Some));
-        let least = source.resize.map(Size::height_width).map(|size| size.map(Some));
-        let misfit = |key: &str, message: String, help: &str| {
-            Err(Error::new(message).with_help(help).at_key(format!("{table}.{key}")))
+        let known = match &source.preprocessor {
+            Some(path) => {
+                preprocessing(path, &geometry).map_err(|error| error.at_key(format!("{table}.preprocessor")))?
+            }
+            None => Preprocessing::default(),
         };
-        if geometry.size.iter().zip(&crop).any(|(fixed, crop)| fixed.is_some() && fixed != crop) {
-            let help = "remove `crop`: the input's own size is the default";
-            return misfit("crop", format!("`crop` gives another size than the network's: {takes}"), help);
-        }
-        let too_small = |axis: usize| least.is_some_and(|least| least[axis] < crop[axis]);
-        let is_exact = matches!(source.resize, Some(Size::HeightWidth(_)));
-        let cannot_cover = if is_exact { too_small(0) || too_small(1) } else { too_small(0) && too_small(1) };
-        if cannot_cover {
-            let message = format!("`resize` makes images smaller than the part to keep: {takes}");
-            return misfit("resize", message, "raise `resize` to the size of `crop`, or of the input");
-        }
         Ok(Self {
             geometry,
-            resize: source.resize,
-            interpolation: source.interpolation.unwrap_or_default(),
-            crop,
-            keeps_scale: source.crop.is_some() && source.resize.is_none(),
-            levels: levels(source, table, geometry.channels, input.dtype)?,
+            framing: Framing::new(source, &known, &geometry, table, &takes)?,
+            interpolation: source.interpolation.or(known.interpolation).unwrap_or_default(),
+            levels: levels(&with_colours(source, known, table, input.dtype)?, table, geometry.channels, input.dtype)?,
             fill: fill.into_iter().map(Option::<&Numbers>::cloned).collect(),
         })
     }
 
     /// Equal for recipes that give equal samples, however they were written.
     fn hash(&self, entry: &Entry) -> blake3::Hash {
-        let Self { geometry, resize, interpolation, crop, keeps_scale, levels, fill } = self;
+        let Self { geometry, framing, interpolation, levels, fill } = self;
         let types = entry.inputs.iter().map(|input| input.dtype.to_string()).collect_vec();
-        let parts =
-            (entry.graph.0, types, geometry.shape([0, 0]), resize, interpolation, crop, keeps_scale, levels, fill);
+        let parts = (entry.graph.0, types, geometry.shape([0, 0]), framing, interpolation, levels, fill);
         blake3::hash(&postcard::to_vec(&parts).expect("plain data serializes"))
-    }
-
-    /// The height and width after scaling. Without `resize`, an image just covers the part to keep.
-    fn scaled_size(&self, size: [u32; 2]) -> [u32; 2] {
-        let ratio = match self.resize {
-            Some(Size::HeightWidth(exact)) => return exact,
-            Some(Size::Side(shorter)) => f64::from(shorter) / f64::from(size[0].min(size[1])),
-            None => {
-                let ratios =
-                    self.crop.iter().zip(size).filter_map(|(&crop, side)| Some(f64::from(crop?) / f64::from(side)));
-                ratios.chain(self.keeps_scale.then_some(1.0)).reduce(f64::max).unwrap_or(1.0)
-            }
-        };
-        size.map(|side| (f64::from(side) * ratio).round_ties_even().max(1.0) as u32)
     }
 
     fn apply(&self, bytes: &[u8]) -> Result<(Tensor, [usize; 2])> {
         let channels = self.geometry.channels;
         let picture = Picture::decode(bytes, channels)?;
-        let scaled = self.scaled_size(picture.size());
-        let [height, width] = [0, 1].map(|axis| self.crop[axis].unwrap_or(scaled[axis]) as usize);
-        let [full_height, full_width] = scaled.map(|side| side as usize);
-        if height > full_height || width > full_width {
-            let message =
-                format!("scaled to {full_width}x{full_height}, it is smaller than the {width}x{height} to keep");
-            return Err(Error::new(message).with_help("raise `resize`, or give it as `[height, width]`"));
-        }
+        let scaled = self.framing.scaled_size(picture.size());
+        let framed = self.framing.framed_size(scaled)?;
+        picture::check_size(framed)?;
         let pixels = picture.scaled(scaled, self.interpolation)?;
-        let (top, left) = ((full_height - height) / 2, (full_width - width) / 2);
-        let rows = pixels.chunks_exact(full_width * channels).skip(top).take(height);
-        let rows = rows.map(|row| row[left * channels..][..width * channels].chunks_exact(channels));
+        let [height, width] = framed.map(|side| side as usize);
+        let pixels = self.framing.frame(&pixels, channels, scaled.map(|side| side as usize), [height, width]);
+        let pixels = pixels.chunks_exact(channels);
         let mut values = Vec::with_capacity(height * width * channels);
         let value = |pixel: &[u8], (channel, levels): &(usize, Vec<f32>)| levels[usize::from(pixel[*channel])];
         if self.geometry.layout == Layout::Nchw {
             for channel in &self.levels {
-                rows.clone().for_each(|row| values.extend(row.map(|pixel| value(pixel, channel))));
+                values.extend(pixels.clone().map(|pixel| value(pixel, channel)));
             }
         } else {
-            rows.flatten().for_each(|pixel| values.extend(self.levels.iter().map(|channel| value(pixel, channel))));
+            pixels.for_each(|pixel| values.extend(self.levels.iter().map(|channel| value(pixel, channel))));
         }
         Ok((Tensor::from_vec(self.geometry.shape([height, width]), values), [height, width]))
     }
+}
+
+fn preprocessing(path: &Path, geometry: &Geometry) -> Result<Preprocessing> {
+    Preprocessing::read(path, geometry)?.ok_or_else(|| {
+        Error::new(format!("{} says nothing of how to prepare images", path.display()))
+            .with_help("name Hugging Face's preprocessor_config.json, or timm's config.json")
+    })
+}
+
+/// Fills in the keys for colours from the preprocessor's file. An integer input takes pixels as they are.
+fn with_colours(source: &Source, known: Preprocessing, table: &str, dtype: DType) -> Result<Source> {
+    let mut filled = Source { channel_order: source.channel_order.or(known.channel_order), ..source.clone() };
+    match known.scale.filter(|_| dtype.is_float()) {
+        Some(scale) => {
+            filled.divide.get_or_insert(scale.divide);
+            filled.mean.get_or_insert(Numbers::Each(scale.mean));
+            filled.std.get_or_insert(Numbers::Each(scale.std));
+        }
+        None if source.preprocessor.is_some() && dtype.is_float() && source.mean.is_none() => {
+            return Err(Error::new("the scale of pixels cannot be told from this file")
+                .with_help("add `divide`, `mean` and `std`")
+                .at_key(format!("{table}.preprocessor")));
+        }
+        None => {}
+    }
+    filled.check(table)?;
+    Ok(filled)
 }
 
 /// What each level of each channel becomes. Integer inputs get pixels as they are, less 128 for int8.
@@ -169,20 +161,30 @@ fn levels(source: &Source, table: &str, channels: usize, dtype: DType) -> Result
 impl Images {
     pub fn open(pattern: &Path, source: &Source, table: &str, entries: &[Entry]) -> Result<Self> {
         let (entry, recipe) = first_fit(entries, |entry| Recipe::new(source, table, entry))?;
-        let paths = files::find(pattern, EXTENSIONS)?;
-        let labels = source.label_file().map(|csv| Ok((csv.to_owned(), labels::of_images(csv, &paths)?))).transpose();
+        let paths = files::find(pattern, files::IMAGE_EXTENSIONS)?;
+        let labels = || {
+            let [own, all] = match source.label_file() {
+                Some(csv) => labels::of_table(csv, &paths)?,
+                None => labels::of_folders(pattern, &paths)?,
+            };
+            let indices = classes::indices(&all, source.classes.as_deref(), entry)?;
+            Ok(own.iter().map(|name| indices[name]).collect())
+        };
+        let labels = source.labels.is_some().then(labels).transpose();
         let labels = labels.map_err(|error: Error| error.at_key(format!("{table}.labels")))?;
-        Ok(Self { paths, labels, entry: entry.clone(), recipe_hash: recipe.hash(entry), recipe })
+        let side_files = [source.label_file(), source.classes.as_deref(), source.preprocessor.as_deref()];
+        let side_files = side_files.into_iter().flatten().map(Path::to_owned).collect();
+        Ok(Self { paths, labels, side_files, entry: entry.clone(), recipe_hash: recipe.hash(entry), recipe })
     }
 
     fn label(&self, row: usize) -> Option<i64> {
-        self.labels.as_ref().map(|(_, labels)| labels[row])
+        self.labels.as_ref().map(|labels| labels[row])
     }
 }
 
 impl Reader for Images {
     fn files(&self) -> Vec<PathBuf> {
-        self.paths.iter().chain(self.labels.as_ref().map(|(csv, _)| csv)).cloned().collect()
+        self.paths.iter().chain(&self.side_files).cloned().collect()
     }
 
     fn count(&self) -> usize {

@@ -1,21 +1,20 @@
-//! ArmnnQuantizer's calibration CSV and its text tensor files.
+//! Samples that are a tensor file for each input: those of ArmnnQuantizer's CSV, and loose raw files.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
-use super::Reader;
-use super::entry::{Entry, Input, element_count, first_fit};
-use super::files::{MAX_FILE_BYTES, at_line, read_text, relative_to};
+use super::entry::{Entry, first_fit};
+use super::files::{at_line, relative_to};
 use super::table::{self, Row, excerpt, whole_number};
+use super::{Reader, tensor_file};
 use crate::error::{Error, Result};
 use crate::sample::Sample;
 use crate::settings::InputId;
-use crate::tensor::Tensor;
 
 pub struct Manifest {
-    path: PathBuf,
+    path: Option<PathBuf>,
     entries: Vec<Entry>,
     passes: Vec<Pass>,
 }
@@ -45,7 +44,17 @@ impl Manifest {
             let entry = entries.iter().take_while(|other| other.graph != entry.graph).count();
             passes.push(Pass { name, entry, files });
         }
-        Ok(Self { path: path.to_owned(), entries: entries.to_vec(), passes })
+        Ok(Self { path: Some(path.to_owned()), entries: entries.to_vec(), passes })
+    }
+
+    /// Each file is one sample for an entry of one input.
+    pub fn of_files(files: Vec<PathBuf>, entries: &[Entry]) -> Result<Self> {
+        let Some(entry) = entries.iter().position(|entry| entry.inputs.len() == 1) else {
+            return Err(Error::new("a raw file feeds one input, and the network has several")
+                .with_help("list each sample's files in a CSV, and name it with `manifest`"));
+        };
+        let pass = |file: PathBuf| Pass { name: file.display().to_string(), entry, files: vec![file] };
+        Ok(Self { path: None, entries: entries.to_vec(), passes: files.into_iter().map(pass).collect() })
     }
 }
 
@@ -68,7 +77,7 @@ fn parse_row(csv: &Path, row: &Row) -> Result<(i64, InputId, PathBuf)> {
 
 impl Reader for Manifest {
     fn files(&self) -> Vec<PathBuf> {
-        self.passes.iter().flat_map(|pass| &pass.files).chain([&self.path]).cloned().collect()
+        self.passes.iter().flat_map(|pass| &pass.files).chain(&self.path).cloned().collect()
     }
 
     fn count(&self) -> usize {
@@ -79,53 +88,7 @@ impl Reader for Manifest {
         let pass = &self.passes[row];
         let entry = &self.entries[pass.entry];
         let tensors =
-            entry.inputs.iter().zip(&pass.files).map(|(input, file)| read_tensor(file, input)).try_collect()?;
+            entry.inputs.iter().zip(&pass.files).map(|(input, file)| tensor_file::read(file, input)).try_collect()?;
         entry.sample(pass.name.clone(), tensors, None)
     }
-}
-
-fn read_tensor(path: &Path, input: &Input) -> Result<Tensor> {
-    let text = read_text(path, MAX_FILE_BYTES)?;
-    // Parsed in the input's own width, so that floats are rounded once and large integers stay exact.
-    let values = if input.dtype.is_float() {
-        Tensor::vector(numbers::<f32>(path, &text)?)
-    } else {
-        Tensor::vector(numbers::<f64>(path, &text)?)
-    };
-    let shape = shape_for(input, values.count()).map_err(|error| error.within(path.display()))?;
-    Ok(values.reshaped(shape))
-}
-
-fn numbers<T: std::str::FromStr>(path: &Path, text: &str) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    for (words, line) in text.lines().zip(1..) {
-        for word in words.split_whitespace() {
-            values.push(word.parse().map_err(|_| {
-                Error::new(format!("{}: {} is not a number", at_line(path, line), excerpt(word)))
-                    .with_help("separate numbers by spaces or line breaks, and write decimals with a point")
-            })?);
-        }
-    }
-    Ok(values)
-}
-
-/// The input's shape for `count` values. An open batch is 1 unless it is the only open axis.
-fn shape_for(input: &Input, count: usize) -> Result<Vec<usize>> {
-    let unknowable = || {
-        Error::new(format!("a tensor file has no shape, and input `{}` leaves it open", input.name))
-            .with_help("save the samples as .npy or .npz files, and name them with `arrays`")
-    };
-    let rank = input.rank().ok_or_else(unknowable)?;
-    let mut shape = (0..rank).map(|axis| input.size(axis).unwrap_or(1)).collect_vec();
-    let fixed_count = element_count(&shape)?;
-    match (0..rank).filter(|&axis| input.size(axis).is_none()).collect_vec()[..] {
-        [] => {}
-        [axis] | [0, axis] => shape[axis] = (count / fixed_count.max(1)).max(1),
-        _ => return Err(unknowable()),
-    }
-    if element_count(&shape)? != count {
-        let (name, wanted) = (&input.name, input.described());
-        return Err(Error::new(format!("it has {count} numbers, but input `{name}` takes {fixed_count}, as {wanted}")));
-    }
-    Ok(shape)
 }

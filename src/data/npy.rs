@@ -27,6 +27,8 @@ pub struct ArrayFile {
     pub names: Vec<String>,
     /// For a `.npz` file: the archive, and where each name is in it.
     archive: Option<(ZipArchive<BufReader<File>>, Vec<usize>)>,
+    /// The arrays themselves, where there is no file.
+    given: Vec<Array>,
 }
 
 #[derive(Clone)]
@@ -53,7 +55,7 @@ impl ArrayFile {
         (&mut file).take(32).read_to_end(&mut start).in_file(path)?;
         refuse_lfs_pointer(path, &start)?;
         if start.starts_with(MAGIC) {
-            return Ok(Self { path: path.to_owned(), names: vec![String::new()], archive: None });
+            return Ok(Self { path: path.to_owned(), names: vec![String::new()], archive: None, given: Vec::new() });
         }
         let not_numpy = |what: &str| {
             Error::new(format!("{} is {what}", path.display()))
@@ -74,14 +76,20 @@ impl ArrayFile {
         if names.is_empty() {
             return Err(not_numpy("an archive without NumPy arrays"));
         }
-        Ok(Self { path: path.to_owned(), names, archive: Some((archive, indices)) })
+        Ok(Self { path: path.to_owned(), names, archive: Some((archive, indices)), given: Vec::new() })
+    }
+
+    /// `path` only names them in messages.
+    pub fn of_arrays(path: PathBuf, arrays: Vec<(String, Array)>) -> Self {
+        let (names, given) = arrays.into_iter().unzip();
+        Self { path, names, archive: None, given }
     }
 
     /// Names one of the arrays in messages.
     pub fn title(&self, index: usize) -> String {
-        match self.archive {
-            Some(_) => format!("{}, array `{}`", self.path.display(), self.names[index]),
-            None => self.path.display().to_string(),
+        match &*self.names[index] {
+            "" => self.path.display().to_string(),
+            name => format!("{}, array `{name}`", self.path.display()),
         }
     }
 
@@ -92,6 +100,9 @@ impl ArrayFile {
     }
 
     fn locate(&mut self, index: usize, spool: &Arc<Spool>) -> Result<Array> {
+        if let Some(array) = self.given.get(index) {
+            return Ok(array.clone());
+        }
         let Some((archive, indices)) = &mut self.archive else {
             let mut file = files::open(&self.path)?;
             let size = file.metadata().map_err(Error::new)?.len();
@@ -191,6 +202,13 @@ fn header_bytes(reader: &mut impl Read) -> Result<Vec<u8>> {
 }
 
 impl Array {
+    pub fn spooled(tensor: &Tensor, spool: &Arc<Spool>) -> Result<Self> {
+        let data = Region::reserve(spool, tensor.bytes().len() as u64).map_err(Error::caused_by)?;
+        data.write(0, tensor.bytes()).map_err(Error::caused_by)?;
+        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        Ok(Self { header: Header { dtype, shape, is_big_endian: false, is_fortran: false, length: 0 }, data })
+    }
+
     pub fn shape(&self) -> &[usize] {
         &self.header.shape
     }

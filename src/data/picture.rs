@@ -1,5 +1,6 @@
 //! Decodes an image file, and scales it as Pillow does.
 
+use std::borrow::Cow;
 use std::io::Cursor;
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
@@ -23,14 +24,17 @@ pub struct Picture {
 
 /// Reads the header, and refuses what is not a whole image of a size within the limit.
 pub fn decoder(bytes: &[u8]) -> Result<impl ImageDecoder> {
-    let readable = [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::Bmp, ImageFormat::WebP];
+    use ImageFormat::{Bmp, Gif, Jpeg, Png, Tiff, WebP};
+    let readable = [Jpeg, Png, Bmp, WebP, Tiff, Gif];
     let Some(format) = image::guess_format(bytes).ok().filter(|format| readable.contains(format)) else {
-        let message = if bytes.is_empty() { "the file is empty" } else { "it is not a JPEG, PNG, BMP or WebP image" };
+        let message =
+            if bytes.is_empty() { "the file is empty" } else { "it is not a JPEG, PNG, BMP, WebP, TIFF or GIF image" };
         return Err(Error::new(message).with_help("convert it to one of those formats, or leave it out"));
     };
-    if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {
-        bail!("the image is cut short");
-    }
+    open(if format == Jpeg && !jpeg_has_end(bytes) { jpeg_with_end(bytes)?.into() } else { bytes.into() }, format)
+}
+
+fn open(bytes: Cow<'_, [u8]>, format: ImageFormat) -> Result<impl ImageDecoder> {
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_PIXELS * 8);
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
@@ -45,15 +49,27 @@ fn damaged(cause: image::ImageError) -> Error {
     Error::new(format!("the image is cut short or damaged ({})", cause.to_string().trim()))
 }
 
-fn check_size([height, width]: [u32; 2]) -> Result<()> {
+pub fn check_size([height, width]: [u32; 2]) -> Result<()> {
     if !(1..=MAX_PIXELS).contains(&(u64::from(height) * u64::from(width))) {
         bail!("{width}x{height} pixels is outside the limit of 1 pixel to {} megapixels", MAX_PIXELS / 1_000_000);
     }
     Ok(())
 }
 
+/// Adds the end marker to a JPEG that lacks nothing else. Its pixels then do not depend on what follows its last byte.
+fn jpeg_with_end(bytes: &[u8]) -> Result<Vec<u8>> {
+    let data = bytes.strip_suffix(&[0xff]).unwrap_or(bytes);
+    let followed_by = |filler: &[u8]| [data, filler, &[0xff, 0xd9]].concat();
+    let pixels = |filler| DynamicImage::from_decoder(open(followed_by(filler).into(), ImageFormat::Jpeg).ok()?).ok();
+    let plain = pixels(&[]);
+    if plain.is_none() || [&[0x55; 64], &[0xaa; 64]].into_iter().any(|filler| pixels(filler) != plain) {
+        bail!("the image is cut short");
+    }
+    Ok(followed_by(&[]))
+}
+
 /// Whether an end marker follows the first scan. The decoder would paint a missing part grey.
-fn jpeg_is_whole(bytes: &[u8]) -> bool {
+fn jpeg_has_end(bytes: &[u8]) -> bool {
     let mut rest = &bytes[2..];
     loop {
         rest = match *rest {

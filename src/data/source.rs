@@ -8,13 +8,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::files::has_extension;
+use super::given::Given;
 use crate::error::{Error, Result};
 
 /// Samples of one kind: `images`, `arrays`, `text`, `audio` or `manifest`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Source {
-    /// A folder or a glob of JPEG, PNG, BMP or WebP files.
+    /// A folder or a glob of JPEG, PNG, BMP, WebP, TIFF or GIF files.
     pub images: Option<PathBuf>,
     /// The length of the shorter side after scaling, or `[height, width]`.
     pub resize: Option<Size>,
@@ -22,6 +23,10 @@ pub struct Source {
     pub interpolation: Option<Interpolation>,
     /// The centre to keep after scaling: a square's side, or `[height, width]`.
     pub crop: Option<Size>,
+    /// Scales each image to fit inside the input, or inside `resize`, and pads it with this level, from 0 to 255.
+    pub letterbox: Option<u8>,
+    /// Where `letterbox` puts the image. The default is `centre`.
+    pub anchor: Option<Anchor>,
     /// What pixels of 0 to 255 are divided by. The default is 255, or 1 for an integer input.
     pub divide: Option<f32>,
     /// Subtracted after `divide`: one number, or one per channel.
@@ -33,6 +38,7 @@ pub struct Source {
     /// Where the input has its channels. The default follows the input's shape.
     pub layout: Option<Layout>,
     /// A `.npy` or `.npz` file, or a folder or glob of them. The first axis counts samples.
+    /// A `.raw` or `.bin` file is one sample in the input's own type.
     pub arrays: Option<PathBuf>,
     /// For each input whose name differs, the array or the tokenizer output that feeds it.
     pub inputs: Option<BTreeMap<String, String>>,
@@ -49,7 +55,7 @@ pub struct Source {
     pub length: Option<usize>,
     /// A WAV or FLAC file, or a folder or glob of them.
     pub audio: Option<PathBuf>,
-    /// A Hugging Face `preprocessor_config.json`, which gives all of the preprocessing.
+    /// Hugging Face's `preprocessor_config.json`, or timm's `config.json`, which gives all of the preprocessing.
     pub preprocessor: Option<PathBuf>,
     /// The rate, in hertz, at which the network takes a plain waveform.
     pub sample_rate: Option<u32>,
@@ -63,9 +69,15 @@ pub struct Source {
     pub fill: Option<BTreeMap<String, Numbers>>,
     /// The TFLite signature to feed. The default is the first whose inputs the samples fit.
     pub signature: Option<String>,
-    /// For evaluation: a CSV of `file,label` rows for images, an array's name or a `.npy` file for
+    /// For evaluation: a CSV of `file,label` rows or `"folders"` for images, an array's name or a `.npy` file for
     /// arrays, a column for text.
     pub labels: Option<Column>,
+    /// The names of the classes in the network's order: a text file with one on each line, or Hugging Face's
+    /// `config.json`. The default is the labels' own names, sorted.
+    pub classes: Option<PathBuf>,
+    /// Arrays that a program gives. `arrays` then only names them in messages.
+    #[serde(skip)]
+    pub given: Option<Given>,
     /// The keys that are still to be filled in, in the order in which they are written.
     #[serde(skip)]
     pub blanks: Vec<String>,
@@ -105,6 +117,17 @@ pub enum Interpolation {
     Bicubic,
     Lanczos,
     Box,
+}
+
+/// A place in a frame.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Anchor {
+    /// As Ultralytics does.
+    #[default]
+    Centre,
+    /// As YOLOX does.
+    TopLeft,
 }
 
 /// The order of colour channels.
@@ -184,6 +207,9 @@ impl Source {
             return fault(&second.to_string(), message, "give each kind of samples a table of its own");
         }
         let keys: [(&str, bool, &[SourceKind]); _] = [
+            ("letterbox", self.letterbox.is_some(), &[Images]),
+            ("anchor", self.anchor.is_some(), &[Images]),
+            ("classes", self.classes.is_some(), &[Images]),
             ("resize", self.resize.is_some(), &[Images]),
             ("interpolation", self.interpolation.is_some(), &[Images]),
             ("crop", self.crop.is_some(), &[Images]),
@@ -197,7 +223,7 @@ impl Source {
             ("pair-column", self.pair_column.is_some(), &[Text]),
             ("tokenizer", self.tokenizer.is_some(), &[Text]),
             ("length", self.length.is_some(), &[Text, Audio]),
-            ("preprocessor", self.preprocessor.is_some(), &[Audio]),
+            ("preprocessor", self.preprocessor.is_some(), &[Images, Audio]),
             ("sample-rate", self.sample_rate.is_some(), &[Audio]),
             ("fill", self.fill.is_some(), &[Images, Text, Audio]),
             ("labels", self.labels.is_some(), &[Images, Arrays, Text]),
@@ -205,6 +231,16 @@ impl Source {
         if let Some((key, _, kinds)) = keys.iter().find(|(_, given, kinds)| *given && !kinds.contains(&kind)) {
             let help = format!("remove it; it goes with `{}`", itertools::join(*kinds, "` or `"));
             return fault(key, format!("`{key}` does not apply to `{kind}`"), &help);
+        }
+        if self.letterbox.is_some() && self.crop.is_some() {
+            return fault("crop", "`letterbox` keeps the whole image".into(), "remove `crop`, or `letterbox`");
+        }
+        if self.anchor.is_some() && self.letterbox.is_none() {
+            return fault(
+                "anchor",
+                "`anchor` places a letterboxed image".into(),
+                "add `letterbox = 114`, or remove it",
+            );
         }
         if kind == Text && self.tokenizer.is_none() {
             return fault("text", "text needs a tokenizer".into(), "add `tokenizer = \"tokenizer.json\"`");
@@ -236,7 +272,8 @@ impl Source {
     pub fn label_file(&self) -> Option<&Path> {
         let Some(Column::Name(name)) = &self.labels else { return None };
         let path = Path::new(name);
-        (self.images.is_some() || self.arrays.is_some() && has_extension(path, &["npy"])).then_some(path)
+        (self.images.is_some() && name != "folders" || self.arrays.is_some() && has_extension(path, &["npy"]))
+            .then_some(path)
     }
 
     /// Replaces each path by what `resolve` makes of its key and itself.
@@ -253,6 +290,7 @@ impl Source {
             ("preprocessor", &mut self.preprocessor),
             ("encoder", &mut self.encoder),
             ("manifest", &mut self.manifest),
+            ("classes", &mut self.classes),
         ];
         for (key, path) in paths {
             *path = path.as_deref().map(|written| resolve(key, written));

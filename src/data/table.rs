@@ -4,7 +4,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use super::files::{MAX_FILE_BYTES, at_line, has_extension, read_text};
+use super::files::{at_line, has_extension, read_lines};
 use crate::error::{Error, InFile, Result};
 
 /// A row with something in it, without its empty cells at the end.
@@ -33,7 +33,7 @@ impl Row {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Row>> {
-    let text = read_text(path, MAX_FILE_BYTES)? + "\n";
+    let text = read_lines(path)? + "\n";
     if has_extension(path, &["tsv"]) { Ok(tab_separated(&text)) } else { comma_separated(path, &text) }
 }
 

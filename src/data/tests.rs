@@ -173,6 +173,19 @@ fn a_text_file_past_its_limit_or_in_another_encoding_is_refused() {
 }
 
 #[test]
+fn given_arrays_are_read_as_files_are_and_remember_their_order() {
+    let (folder, network, mut given) = (Folder::new(), float_network(&[1, 1]), Given::default());
+    given.add(vec![("x".into(), Tensor::from_vec([3, 1], vec![4f64, 2., 1.]))]).unwrap();
+    given.add(vec![(String::new(), Tensor::vector(vec![3f32]))]).unwrap();
+    let source = Source { arrays: Some("given".into()), given: Some(given), ..Source::default() };
+    let dataset = Dataset::open(&[source], "evaluation", &network, &States::default()).unwrap();
+    folder.write("a.npy", npy(&[4, 1], &[1., 2., 3., 4.]));
+    assert_eq!(dataset.digest(), folder.digest("arrays = '.'", &network));
+    let ordered = dataset.in_given_order();
+    assert_eq!((0..4).flat_map(|index| values(&ordered.get(index).unwrap(), 0)).collect_vec(), [4., 2., 1., 3.]);
+}
+
+#[test]
 fn a_sample_feeds_the_entry_whose_inputs_it_names() {
     let mut network = float_network(&[1]);
     let input = network.add_value(Value::new("y", DType::I32));

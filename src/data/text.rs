@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde_json::{Map, Value};
 
 use super::entry::Entry;
-use super::files::{self, MAX_FILE_BYTES, at_line, has_extension, read_text};
+use super::files::{self, at_line, has_extension, read_lines};
 use super::source::{Column, Source};
 use super::table::{self, Row, excerpt};
 use super::tokens::Encoder;
@@ -91,8 +91,9 @@ fn from_lines(path: &Path, wanted: &Wanted) -> Result<Vec<Passage>> {
             .with_help("remove this key, or use a .csv, .tsv or .jsonl file")
             .at_key(key));
     }
-    let text = read_text(path, MAX_FILE_BYTES)?;
-    text.lines().zip(1..).map(|(text, line)| Passage::new(path, line, [Some(text), None, None])).collect()
+    let text = read_lines(path)?;
+    let filled = text.lines().zip(1..).filter(|(text, _)| !text.trim().is_empty());
+    filled.map(|(text, line)| Passage::new(path, line, [Some(text), None, None])).collect()
 }
 
 /// The names that a column may have: the one written, or for the text the usual ones.
@@ -134,7 +135,7 @@ fn no_column(path: &Path, header: &Row, column: Option<&Column>) -> Error {
 }
 
 fn from_json_lines(path: &Path, wanted: &Wanted) -> Result<Vec<Passage>> {
-    let text = read_text(path, MAX_FILE_BYTES)?;
+    let text = read_lines(path)?;
     let passage = |(json, line): (&str, usize)| {
         let object = match serde_json::from_str(json) {
             Ok(Value::Object(object)) => object,

@@ -71,6 +71,6 @@ fn a_file_beside_the_network_fills_in_the_pixels() {
     project.quantline(&init).exits(2).complains("preprocessor_config.json").complains("line 3");
     project.write("fashion/preprocessor_config.json", processor);
     project.quantline(&init).exits(0).prints("Fill in `images` in it");
-    assert!(project.read("p.toml").contains("\ndivide = 1.0 "));
+    assert!(project.read("p.toml").contains("\npreprocessor = \"fashion/preprocessor_config.json\""));
     project.patch("p.toml", "images = \"?\"", "images = 'fashion/pictures'").quantline(&RUN).exits(0);
 }

@@ -25,7 +25,8 @@ fn network(dtype: DType, inputs: &[&str], shape: &[usize]) -> Network {
     builder.finish(&[])
 }
 
-/// The keys of the `[[calibration]]` table on one line, without quotes. Also checks that the file loads.
+/// The keys of the `[[calibration]]` table on one line, without quotes, and with those that `preprocessor`
+/// gives in its place. Also checks that the file loads.
 fn samples(network: &Network, beside: &[(&str, &str)]) -> String {
     let folder = tempfile::tempdir().unwrap();
     let (file, pipeline) = (folder.path().join("onnx/l'été #1.net"), folder.path().join("p.toml"));
@@ -38,7 +39,11 @@ fn samples(network: &Network, beside: &[(&str, &str)]) -> String {
     assert_eq!(loaded.network, file);
     assert_eq!(loaded.calibration[0].blanks, blanks);
     let table = text.split_once("[[calibration]]").unwrap().1.split_once("[quantize]").unwrap().0;
-    let keys = table.lines().map(|line| line.split('#').next().unwrap().trim()).filter(|line| !line.is_empty());
+    let preprocessor = loaded.calibration[0].preprocessor.as_ref();
+    assert!(preprocessor.is_some_and(|path| path.is_file()) || !table.contains("from the preprocessor"));
+    let lines = table.lines().filter(|line| !(line.starts_with("preprocessor =") && table.contains("images =")));
+    let lines = lines.map(|line| if line.ends_with("from the preprocessor") { &line[2..] } else { line });
+    let keys = lines.map(|line| line.split('#').next().unwrap().trim()).filter(|line| !line.is_empty());
     keys.format("; ").to_string().replace('"', "")
 }
 
@@ -79,6 +84,11 @@ fn an_image_processor_gives_what_it_states() {
         ),
         (format!(r#""size": 224, "crop_pct": 0.875, {imagenet}"#), format!("resize = 256; crop = 224; {IMAGENET}")),
         (format!(r#""size": 384, "crop_pct": 0.875, {imagenet}"#), format!("resize = [384, 384]; {IMAGENET}")),
+        (
+            format!(r#""feature_extractor_type": "DeiTFeatureExtractor", "size": 256, "crop_size": 224, {imagenet}"#),
+            format!("resize = [256, 256]; crop = 224; {IMAGENET}"),
+        ),
+        (format!(r#""size": 800, "max_size": 1333, {imagenet}"#), format!("resize = 800; {IMAGENET}")),
         (format!(r#""size": 800, {imagenet}"#), format!("resize = ?; {IMAGENET}")),
         (
             r#""size": {"height": 48, "width": 64}, "do_rescale": false, "do_normalize": false"#.into(),
@@ -118,7 +128,7 @@ fn onnx_properties_give_the_order_and_range_of_pixels() {
         ),
         (
             [("author", "Ultralytics"), ("imgsz", "[384, 640]")],
-            "resize = [384, 640]; channel-order = rgb; divide = 255.0; mean = 0.0; std = 1.0",
+            "resize = [384, 640]; letterbox = 114; channel-order = rgb; divide = 255.0; mean = 0.0; std = 1.0",
         ),
     ];
     let field = |tag: &[u8], content: &[u8]| [tag, &[content.len() as u8], content].concat();

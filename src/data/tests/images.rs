@@ -62,6 +62,60 @@ fn size_follows_the_keys_and_then_the_input() {
 }
 
 #[test]
+fn sizes_and_offsets_are_rounded_as_torchvision_and_transformers_do() {
+    let (folder, open) = (Folder::new(), float_network(&[1, 3, OPEN, OPEN]));
+    let first = |keys: &str| folder.samples(&format!("images = '.'\n{keys}"), &open).remove(0).inputs.remove(0);
+    let with_file = |keys: &str| {
+        folder.write("p.json", format!(r#"{{{keys}, "do_normalize": false, "rescale_factor": 0.1}}"#));
+        first("preprocessor = 'p.json'")
+    };
+    folder.write("a.png", png(&ramp(11, 4)));
+    assert_eq!(first("resize = 5").shape()[2..], [5, 13]);
+    assert_eq!(with_file(r#""size": {"shortest_edge": 8, "longest_edge": 16}"#).shape()[2..], [6, 16]);
+    // Seven columns are spare: torchvision starts at the fifth, and transformers at the fourth.
+    assert_eq!(first("resize = 4\ncrop = 4\ndivide = 10").to_f32()[..4], [4., 5., 6., 7.]);
+    assert_eq!(with_file(r#""size": 4, "crop_size": 4"#).to_f32()[..4], [3., 4., 5., 6.]);
+    assert_eq!(first("preprocessor = 'p.json'\ndivide = 5").to_f32()[..4], [6., 8., 10., 12.]);
+}
+
+#[test]
+fn a_preprocessor_that_leaves_something_open_is_refused() {
+    let folder = Folder::new();
+    folder.write("a.png", png(&ramp(4, 4)));
+    let cases = [
+        (r#"{"sampling_rate": 16000}"#, "says nothing of how to prepare images"),
+        (r#"{"size": 4}"#, "add `divide`, `mean` and `std`"),
+        (r#"{"size": {"longest_edge": 4}, "do_normalize": false}"#, "size of images cannot be told"),
+        (r#"{"size": {"height": 8, "width": 8}, "do_normalize": false}"#, "images of another size"),
+        (r#"{"size": 4, "image_mean": 0, "image_std": 0}"#, "`std` cannot be 0"),
+    ];
+    for (file, cause) in cases {
+        let table = "images = '.'\npreprocessor = 'p.json'";
+        folder.write("p.json", file).refuses(table, &float_network(&[1, 3, 4, 4]), cause);
+    }
+}
+
+#[test]
+fn a_letterbox_keeps_the_whole_image_and_pads_it() {
+    let wide = png(&image::GrayImage::from_pixel(6, 2, [9].into()).into());
+    let boxed = |keys, side| tensor(&wide, keys, &network(&[("x", DType::U8, &[1, 1, side, side])])).to_i64().to_vec();
+    assert_eq!(boxed("letterbox = 1", 3), [1, 1, 1, 9, 9, 9, 1, 1, 1]);
+    assert_eq!(boxed("letterbox = 1\nresize = 3\nanchor = 'top-left'", OPEN), [9, 9, 9, 1, 1, 1, 1, 1, 1]);
+}
+
+#[test]
+fn a_jpeg_may_lack_its_end_marker_and_nothing_more() {
+    let noise = RgbImage::from_fn(24, 24, |x, y| [(x * 97 + y * y * 61) as u8, (x * y * 29) as u8, 7].into());
+    let (jpeg, network) = (encoded(&noise.into(), ImageFormat::Jpeg), float_network(&[1, 3, 24, 24]));
+    for lost in [1, 2] {
+        assert!(tensor(&jpeg[..jpeg.len() - lost], "", &network) == tensor(&jpeg, "", &network));
+    }
+    for lost in (8..jpeg.len() - 8).step_by(7) {
+        Folder::new().write("a.jpg", &jpeg[..jpeg.len() - lost]).refuses("images = '.'", &network, "cut short");
+    }
+}
+
+#[test]
 fn scaling_gives_pillows_pixels() {
     let noise = image::GrayImage::from_fn(7, 5, |x, y| [((x * 97 + y * y * 61 + x * y * 29) % 256) as u8].into());
     let cases = [
@@ -87,7 +141,8 @@ fn every_way_to_save_an_image_gives_the_same_sample() {
     let turn_clockwise = b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0";
     encoder.set_exif_metadata(turn_clockwise.to_vec()).unwrap();
     image.rotate270().write_with_encoder(encoder).unwrap();
-    let others = [ImageFormat::Bmp, ImageFormat::WebP].map(|format| encoded(&image, format));
+    let others = [ImageFormat::Bmp, ImageFormat::WebP, ImageFormat::Tiff, ImageFormat::Gif]
+        .map(|format| encoded(&image, format));
     for bytes in [png(&image.to_rgba8().into()), png(&image.to_rgb16().into()), sideways].into_iter().chain(others) {
         assert!(tensor(&bytes, keys, &network) == clean);
     }
@@ -125,7 +180,9 @@ fn unusable_images_and_keys_are_refused_with_their_cause() {
     vast[18..26].copy_from_slice([20_000u32.to_le_bytes(); 2].as_flattened());
     let cases: [(&[u8], _, _); _] = [
         (&jpeg[..jpeg.len() - 20], "", "a.jpg: the image is cut short"),
-        (b"GIF89a", "", "not a JPEG, PNG, BMP or WebP"),
+        (b"\0\0\0\x18ftypheic", "", "not a JPEG, PNG, BMP, WebP, TIFF or GIF"),
+        (&jpeg, "letterbox = 0\nresize = 5", "another size than the network's"),
+        (&jpeg, "letterbox = 0\ncrop = 4", "keeps the whole image"),
         (&vast, "", "128 megapixels"),
         (&jpeg, "resize = 16384", "128 megapixels"),
         (&jpeg, "crop = 5", "another size than the network's"),
@@ -157,12 +214,41 @@ fn every_way_to_save_labels_gives_the_same_labels() {
         "Validation\nindex,Label,File\n0,7,./val/cat/1.png\n1,3,dog\\é 2.PNG\n",
         "picture,category\n1,7.000e+00\né 2,3\n",
         "7\t1.png\n3\té 2.PNG\n",
+        "/home/ada/photos/cat/1.png,7\n/home/ada/photos/cow/1.png,5\nD:\\sets\\é 2.PNG,3\n",
         "cat/1.png 7\ndog/é 2.PNG 3\n",
     ];
     for form in forms {
         let samples = folder.write("labels.csv", form).samples(LABELLED, &network);
         assert_eq!([samples[0].label, samples[1].label], [Some(7), Some(3)], "{form}");
     }
+}
+
+#[test]
+fn classes_go_by_folder_or_by_name() {
+    let (folder, mut network) = labelled_folder();
+    folder.write("val/ant/.keep", "").write("labels.csv", "1.png,Cat\né 2.PNG,sea_dog\nabsent.png,Ant\n");
+    folder.write("lines.txt", "n01 dog, sea dog\r\nn02 ant\r\nn03 cat, puss\r\n");
+    folder.write("config.json", r#"{"id2label": {"0": "ant", "10": "cat", "2": "sea dog"}}"#);
+    let by_folder = "images = 'val'\nlabels = 'folders'";
+    let cases = [
+        (by_folder.to_owned(), [1, 2]),
+        (by_folder.replace("val", "val/*/*.png"), [1, 2]),
+        (format!("{by_folder}\nclasses = 'lines.txt'"), [2, 0]),
+        (LABELLED.to_owned(), [1, 2]),
+        (format!("{LABELLED}\nclasses = 'config.json'"), [10, 2]),
+    ];
+    for (table, expected) in cases {
+        let samples = folder.samples(&table, &network);
+        assert_eq!([samples[0].label, samples[1].label], expected.map(Some), "{table}");
+    }
+    folder.refuses(&format!("{by_folder}\nclasses = 'config.json'"), &network, "has no class `dog`");
+    folder.refuses(&by_folder.replace("val", "val/cat"), &network, "in no class's folder");
+    let scores = network.add_value(Value { shape: Some(vec![Dim::Fixed(10)]), ..Value::new("y", DType::F32) });
+    network[GraphId(0)].outputs.push(scores);
+    folder.refuses(by_folder, &network, "the labels name 3 classes");
+    folder.write("digits/10/a.png", png(&ramp(1, 1))).write("digits/2/a.png", png(&ramp(2, 2)));
+    let samples = folder.samples(&by_folder.replace("val", "digits"), &network);
+    assert_eq!([samples[0].label, samples[1].label], [Some(10), Some(2)]);
 }
 
 #[test]
@@ -173,7 +259,9 @@ fn doubtful_labels_are_refused() {
         ("cat/1.png,7\né 2.PNG,3\n", "has no row for"),
         ("1.png,7\né 2.PNG,3\n", "line 1 fits both"),
         ("1.png,7\n1.png,3\n", "another label on line 1"),
-        ("file,label\n1.png,cat\n", "line 2: `cat` is no label"),
+        ("file,label\n1.png,-1\n", "line 2: `-1` is no label"),
+        ("cat/1.png,cat\ndog/1.png,3\né 2,3\n", "`3` is an index, but `cat` is a name"),
+        ("/a/1.png,7\n/b/1.png,3\n", "line 1 and line 2 both fit"),
         ("1.png,7,3\n", "has 3 columns"),
     ];
     for (csv, cause) in cases {
@@ -185,7 +273,9 @@ fn doubtful_labels_are_refused() {
 fn damaged_files_cause_no_panic() {
     let (folder, network) = labelled_folder();
     folder.survives_mutation("labels.csv", "file,label\n1.png,7\n\"é 2.PNG\",3\n".as_bytes(), LABELLED, &network);
-    for format in [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::Bmp, ImageFormat::WebP] {
+    for format in
+        [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::Bmp, ImageFormat::WebP, ImageFormat::Tiff, ImageFormat::Gif]
+    {
         folder.survives_mutation("a.jpg", &encoded(&ramp(9, 5), format), "images = 'a.jpg'", &network);
     }
 }

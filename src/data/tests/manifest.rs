@@ -40,6 +40,28 @@ fn the_file_may_be_saved_in_many_ways() {
 }
 
 #[test]
+fn a_tensor_file_may_be_raw_bytes_whatever_its_name() {
+    let (folder, network) = two_inputs();
+    let clean = folder.write("data/passes.csv", CLEAN).digest(TABLE, &network);
+    folder.write("data/a.raw", bytemuck::cast_slice(&[1f32, 2., 3., 4.])).write("data/n.raw", "16777217");
+    folder.write("data/passes.csv", CLEAN.replace("a.txt", "a.raw").replace("n.txt", "n.raw"));
+    assert_eq!(folder.digest(TABLE, &network), clean);
+    folder.refuses("arrays = 'data/a.raw'", &network, "name it with `manifest`");
+
+    let lone = float_network(&[OPEN, 4]);
+    assert_eq!(values(&folder.samples("arrays = 'data/a.*'", &lone)[0], 0), [1., 2., 3., 4.]);
+    folder.write("wide.bin", bytemuck::cast_slice(&[1f64, 2., 3., 4.]));
+    folder.refuses("arrays = 'wide.bin'", &lone, "it has 32 bytes, but input `x` takes 16");
+    assert_eq!(folder.write("data/b.npy", npy(&[3, 4], &[0.; 12])).samples("arrays = 'data'", &lone).len(), 3);
+}
+
+#[test]
+fn lines_are_counted_before_any_is_parsed() {
+    let (folder, network) = two_inputs();
+    folder.write("data/passes.csv", "a\n".repeat(MAX_SAMPLES + 1)).refuses(TABLE, &network, "has too many lines");
+}
+
+#[test]
 fn mistakes_are_refused_with_their_place() {
     let (folder, network) = two_inputs();
     folder.write("data/odd.txt", "1 2 3").write("data/word.txt", "1 2\n3,5 4").write("data/nan.txt", "nan 1");

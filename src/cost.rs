@@ -26,7 +26,7 @@ pub enum Kernel {
     Integer,
     /// Integers, with the input's range taken at run time.
     Runtime,
-    /// Floats on weights that stay in 4 bits or in blocks.
+    /// Floats on weights that stay integers in memory.
     Packed,
 }
 
@@ -45,7 +45,8 @@ pub struct Sizes(Vec<Option<(f64, usize)>>);
 impl Kernel {
     pub fn of(plan: &Plan, node: NodeId) -> Self {
         let is_packed = plan.layers.get(&node).is_some_and(|layer| {
-            layer.linear.window.is_none() && (layer.form.bits == 4 || layer.form.granularity == Granularity::Block)
+            let is_narrow = layer.form.bits == 4 || layer.form.granularity == Granularity::Block;
+            layer.linear.window.is_none() && (is_narrow || layer.in_block_kernel)
         });
         match plan.nodes.get(&node).map(|decision| decision.compute) {
             Some(Compute::Integer(_)) => Self::Integer,

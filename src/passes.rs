@@ -5,6 +5,7 @@ mod batch_norm;
 mod constants;
 mod conversions;
 mod dead;
+pub mod duplicates;
 mod gemm;
 mod identities;
 mod means;
@@ -78,5 +79,6 @@ pub fn optimize(
             format::onnx::infer_types(network);
         }
     }
-    Ok(rewrites.into_iter().filter(|rewrite| !rewrite.nodes.is_empty()).collect())
+    let shared = settings.fold_constants.then(|| duplicates::share_weights(network, keep));
+    Ok(rewrites.into_iter().chain(shared).filter(|rewrite| !rewrite.nodes.is_empty()).collect())
 }

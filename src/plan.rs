@@ -10,7 +10,9 @@ mod placement;
 pub mod ranges;
 mod refusals;
 mod roundings;
+mod sharing;
 mod solve;
+mod storage;
 mod tail;
 #[cfg(test)]
 pub mod tests;
@@ -24,12 +26,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::format::tflite;
-use crate::ir::{Format, Linear, Network, Node, NodeId, ValueId, Wiring};
+use crate::ir::{Format, Kind, Linear, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Params, Range, Rounding, Scheme};
 use crate::settings::{Activations, Settings, Strategy};
 use crate::target::{BiasType, RoundingRule, Target};
 pub use requests::{matching, validate};
 pub use solve::Quantization;
+pub use storage::StoredInput;
 pub use weights::{WeightForm, Weights};
 
 /// Every decision about one network, each with its reason. It needs no data.
@@ -39,6 +42,8 @@ pub struct Plan {
     pub nodes: BTreeMap<NodeId, Decision>,
     /// The nodes whose weights or embedding table are quantized.
     pub layers: BTreeMap<NodeId, Layer>,
+    /// The other nodes with quantized weights, such as an LSTM. Those are rounded to nearest.
+    pub stored_inputs: BTreeMap<NodeId, Vec<StoredInput>>,
     pub encodings: Vec<Encoding>,
     /// Values that exist only as codes: every reader, float or not, sees them rounded.
     pub stored: BTreeMap<ValueId, EncodingId>,
@@ -61,6 +66,8 @@ pub struct Plan {
     pub means: BTreeSet<NodeId>,
     /// Values whose scale must be one over a whole number.
     pub unit_fractions: BTreeSet<ValueId>,
+    /// Integer nodes that the runtime runs in a float kernel between conversions.
+    pub unfused: BTreeSet<NodeId>,
     /// Integer nodes whose kernel does not round to the nearest code.
     pub roundings: BTreeMap<NodeId, RoundingRule>,
     /// Likewise for conversions between two scales of one scheme.
@@ -110,6 +117,12 @@ pub struct Layer {
     pub keeps_signs: bool,
     /// The runtime turns its weights into floats as it loads the network, so it runs just as the float layer does.
     pub is_folded: bool,
+    /// Other layers read the same weights. No method may change its codes, or they would be stored again.
+    pub is_shared: bool,
+    /// It runs in ONNX Runtime's MatMulNBits.
+    pub in_block_kernel: bool,
+    /// It is written as that operator, since the runtime would not make one of its own accord.
+    pub is_nbits: bool,
     /// How its kernel rounds a float input at each inference.
     pub input_rounding: Option<Rounding>,
     /// The largest factor from sums to output codes that its kernel takes.
@@ -179,6 +192,7 @@ impl Plan {
             constraints,
             end_to_end,
             is_static,
+            is_decoder: network.main().inputs.iter().any(|&input| network[input].name.starts_with("past")),
             fusions: fusions::find(network, &wiring),
             padded: masks::Padded::find(network, &wiring),
             domain_limits: domains::find(network, &wiring),
@@ -188,10 +202,12 @@ impl Plan {
         let mut plan = Self { pins: requests.pins.clone(), preserve_type, ..Self::default() };
         (plan.overridden, plan.overridden_bits) = (requests.overridden.clone(), requests.overridden_bits.clone());
         plan.nodes = placement::decide(&context);
+        storage::decide(&context, &mut plan.nodes);
         encodings::assign(&context, &mut plan)?;
         refusals::check(&context, &plan)?;
         half::assign(&context, &mut plan);
         plan.layers = layers::decide(&context, &plan);
+        plan.stored_inputs = storage::inputs(&context, &plan);
         roundings::assign(&context, &mut plan);
         workarounds::apply(&context, &mut plan);
         Ok(plan)
@@ -203,6 +219,25 @@ impl Plan {
 
     pub fn quantizes_anything(&self) -> bool {
         self.nodes.values().any(|decision| decision.compute != Compute::Float)
+    }
+
+    /// Whether the target runs an integer convolution or product in a float kernel all the same.
+    pub fn is_unfused_layer(&self, node: &Node) -> bool {
+        node.kind() == Kind::Weighted && self.unfused.contains(&node.id)
+    }
+
+    /// The slots in which a node reads integer weights, and how those are stored.
+    pub fn weight_forms(&self, node: NodeId) -> impl Iterator<Item = (usize, WeightForm)> {
+        let of_layer = self.layers.get(&node).map(|layer| (layer.linear.weight_slot, layer.form));
+        of_layer
+            .into_iter()
+            .chain(self.stored_inputs.get(&node).into_iter().flatten().map(|it| (it.input.slot, it.form)))
+    }
+
+    /// How many of a node's weights are stored as integers.
+    pub fn weight_count(&self, node: NodeId) -> usize {
+        let of_layer = self.layers.get(&node).map_or(0, |layer| layer.linear.rows() * layer.linear.columns());
+        of_layer + self.stored_inputs.get(&node).into_iter().flatten().map(|it| it.input.count()).sum::<usize>()
     }
 
     /// The encoding of an integer layer's input.
@@ -246,6 +281,8 @@ struct Context<'a> {
     end_to_end: bool,
     /// Scales are Arm NN's, bit for bit.
     is_static: bool,
+    /// It takes a cache of past keys and values, and so mostly runs on one token.
+    is_decoder: bool,
     fusions: Vec<fusions::Fusion<'a>>,
     padded: masks::Padded,
     /// Nodes whose rounding could take a function's input out of its domain, with that function.

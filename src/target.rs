@@ -167,6 +167,12 @@ pub struct Target {
     /// Embedding tables get a scale per row and are read as floats.
     #[serde(default)]
     pub row_tables: bool,
+    /// Operators that are no plain layer, such as GRU and Einsum, take weights that are stored as integers.
+    #[serde(default)]
+    pub all_weights: bool,
+    /// It has ONNX Runtime's MatMulNBits.
+    #[serde(default)]
+    pub matmul_nbits: bool,
     /// Neighbouring products are added in 16 bits, as on x86 without VNNI.
     #[serde(default)]
     pub saturates: bool,

@@ -180,6 +180,15 @@ impl Tensor {
         }
     }
 
+    /// The tensor of `shape` whose [`Self::permuted`] by `axes` has these elements.
+    pub fn unpermuted(&self, shape: &[usize], axes: &[usize]) -> Self {
+        let mut inverse = vec![0; axes.len()];
+        for (position, &axis) in axes.iter().enumerate() {
+            inverse[axis] = position;
+        }
+        self.reshaped(axes.iter().map(|&axis| shape[axis]).collect::<Vec<_>>()).permuted(&inverse)
+    }
+
     fn raw<T: Element>(&self) -> Cow<'_, [T]> {
         bytemuck::try_cast_slice(&self.bytes)
             .map_or_else(|_| Cow::Owned(bytemuck::pod_collect_to_vec(&self.bytes)), Cow::Borrowed)

@@ -103,6 +103,22 @@ impl Workload {
                 }
                 continue;
             }
+            let matrices = network.weight_inputs(node);
+            if products > 0.0 && !matrices.is_empty() && node.kind() == Kind::Other {
+                // Each of its matrices is a dense layer's work.
+                let weights = matrices.iter().map(|matrix| matrix.count() as f64).sum::<f64>();
+                let results = matrices.iter().map(|matrix| matrix.rows() as f64).sum::<f64>() * products / weights;
+                let amounts = vec![
+                    ("products", products),
+                    ("elements", results),
+                    ("weights", weights),
+                    ("calls", matrices.len() as f64),
+                ];
+                for (form, kernel) in [("float", Kernel::Float), ("runtime", Kernel::Runtime)] {
+                    workload.add(node, When::Runs(node.id, kernel), form, "dense".to_owned(), amounts.clone());
+                }
+                continue;
+            }
             let is_elementwise =
                 matches!(node.kind(), Kind::Function(_) | Kind::Clamp | Kind::Add | Kind::Sub | Kind::Mul);
             let is_broadcast = is_elementwise

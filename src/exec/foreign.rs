@@ -27,6 +27,8 @@ pub fn isolate(node: &Node, opsets: &BTreeMap<String, i64>) -> Network {
     let mut network = Network::new(Format::Onnx);
     network.opsets = opsets.clone();
     let mut copy = Node { name: String::new(), extra: Default::default(), ..node.clone() };
+    // rten counts omitted inputs at the end against an operator's most.
+    copy.inputs.truncate(copy.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
     for (index, value) in copy.inputs.iter_mut().chain(&mut copy.outputs).flatten().enumerate() {
         *value = network.add_value(Value { name: format!("v{index}"), ..Value::default() });
     }

@@ -104,11 +104,7 @@ impl Linear {
 
     /// The inverse of [`Self::to_matrix`].
     pub fn to_stored(&self, matrix: &Tensor) -> Tensor {
-        let mut inverse = vec![0; self.axes.len()];
-        for (position, &axis) in self.axes.iter().enumerate() {
-            inverse[axis] = position;
-        }
-        matrix.reshaped(self.axes.iter().map(|&axis| self.shape[axis]).collect::<Vec<_>>()).permuted(&inverse)
+        matrix.unpermuted(&self.shape, &self.axes)
     }
 }
 

@@ -68,6 +68,8 @@ pub struct Network {
     pub entries: Vec<GraphId>,
     /// Operator set versions by domain; ONNX's own domain is the empty string.
     pub opsets: BTreeMap<String, i64>,
+    /// Weight matrices that are the transpose of another, as a tied table is of the last layer's, with that other.
+    pub transposes: BTreeMap<ValueId, ValueId>,
     pub extra: Bytes,
     nodes_made: usize,
 }
@@ -106,6 +108,7 @@ impl Network {
             graphs: vec![Graph::default()],
             entries: vec![GraphId(0)],
             opsets: BTreeMap::new(),
+            transposes: BTreeMap::new(),
             extra: Bytes::new(),
             nodes_made: 0,
         }
@@ -178,6 +181,17 @@ impl Network {
     /// The constant in one of a node's input slots.
     pub fn constant_input(&self, node: &Node, slot: usize) -> Option<&Tensor> {
         self[node.input(slot)?].constant.as_ref()
+    }
+
+    /// The weights of which a constant is the transpose, or else itself.
+    pub fn original(&self, weight: ValueId) -> ValueId {
+        self.transposes.get(&weight).copied().unwrap_or(weight)
+    }
+
+    /// Every constant that holds these weights, either way round.
+    pub fn with_transposes(&self, weight: ValueId) -> impl Iterator<Item = ValueId> {
+        let original = self.original(weight);
+        self.transposes.iter().filter(move |(_, of)| **of == original).map(|(copy, _)| *copy).chain([original])
     }
 
     /// What users call a node: its name or, without one, its first output's.

@@ -13,6 +13,8 @@ use crate::tensor::Tensor;
 pub const TFLITE_DOMAIN: &str = "tflite";
 /// The domain of `FakeQuantize`, the one operator that exists only in simulations.
 pub const OWN_DOMAIN: &str = "quantline";
+/// The attribute of a simulated LSTM whose kernel rounds the hidden state to 8 bits at each step.
+pub const ROUNDS_STATE: &str = "rounds_state";
 
 /// Unique within a network, and kept through rewrites.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

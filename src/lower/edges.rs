@@ -25,6 +25,10 @@ pub trait Dialect {
     fn receive(&mut self, draft: &mut Draft, input: ValueId, encoding: EncodingId) -> ValueId;
     /// What a half-precision node reads in place of a float32 activation or constant.
     fn half_operand(&mut self, draft: &mut Draft, floats: ValueId) -> ValueId;
+    /// Whether a node reads a constant through [`Self::half_operand`] although it computes in float32.
+    fn keeps_half(&self, _: &Draft, _: NodeId, _constant: ValueId) -> bool {
+        false
+    }
     /// A new float16 network input, and the conversion that computes `input` from it.
     fn half_input(&mut self, draft: &mut Draft, input: ValueId) -> ValueId;
     /// The float16 network output for a float32 value.
@@ -148,7 +152,8 @@ impl<D: Dialect> Rewriter<'_, D> {
                 Some(&codes) if reads_shape => codes,
                 _ => self.read(*value, self.plan.reads.get(&(id, slot)).copied()),
             };
-            if takes_halves && self.draft.network[*value].is_f32() && !f32_inputs.contains(&slot) {
+            let is_narrowed = takes_halves && self.draft.network[*value].is_f32() && !f32_inputs.contains(&slot);
+            if is_narrowed || self.dialect.keeps_half(&self.draft, id, *value) {
                 let floats = *value;
                 *value =
                     *self.halves.entry(floats).or_insert_with(|| self.dialect.half_operand(&mut self.draft, floats));

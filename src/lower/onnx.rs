@@ -1,9 +1,11 @@
 //! ONNX's QDQ form: QuantizeLinear and DequantizeLinear around float operators, which runtimes fuse.
 
+mod constants;
+mod fused;
 mod half;
 mod layers;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::edges::{self, Dialect, Draft};
 use crate::error::Result;
@@ -15,7 +17,7 @@ use crate::settings::Granularity;
 use crate::target::Target;
 use crate::tensor::{DType, Tensor};
 
-/// The first opset with 4-bit and 16-bit codes and with blocks.
+/// The first opset with 4-bit and 16-bit codes and with blocks. It has the bitwise operators too.
 const WIDE_OPSET: i64 = 21;
 
 struct Qdq<'a> {
@@ -25,8 +27,8 @@ struct Qdq<'a> {
     /// Inputs of clamps that the codes' own limits make needless.
     needless_clamps: BTreeSet<ValueId>,
     scales: HashMap<EncodingId, [ValueId; 2]>,
-    /// Codes already stored, so that layers which share weights go on sharing them.
-    codes: HashMap<ValueId, Vec<ValueId>>,
+    /// Constants that must have one reader, or the runtime would not fuse it.
+    private: HashSet<ValueId>,
     /// Biases for the Add after a MatMul, by that Add.
     biases: HashMap<NodeId, (usize, ValueId)>,
     /// The copy of a dequantized value that [`Plan::copied_reads`] go to.
@@ -45,16 +47,18 @@ pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization,
         (quantization.saturates_like(network, plan, clamp) && !is_emulated).then_some(unclamped)
     };
     let needless_clamps = plan.absorbed.iter().filter_map(is_needless).collect();
-    let (scales, codes, biases, copies, zeros, halves) = Default::default();
-    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, codes, biases, copies, zeros, halves };
+    let (scales, private, biases, copies, zeros, halves) = Default::default();
+    let mut qdq = Qdq { plan, quantization, target, needless_clamps, scales, private, biases, copies, zeros, halves };
     let mut lowered = edges::rewrite(network, plan, &mut qdq);
+    constants::store_once(&mut lowered, &qdq.private, target);
     shield_outputs(&mut lowered, plan);
     // The QNN provider leaves a GELU among nameless nodes to the CPU. Short names keep the file small.
     for node in lowered.graphs.iter_mut().flat_map(|graph| &mut graph.nodes).filter(|node| node.name.is_empty()) {
         node.name = format!("n{}", node.id.0);
     }
 
-    let is_narrow = |layer: &Layer| layer.form.bits == 4 || layer.form.granularity == Granularity::Block;
+    let is_narrow =
+        |layer: &Layer| layer.is_nbits || layer.form.bits == 4 || layer.form.granularity == Granularity::Block;
     let is_wide = plan.encodings.iter().any(|encoding| encoding.scheme.is_16_bit_integer());
     if is_wide || plan.layers.values().any(is_narrow) {
         upgrade_opset(&mut lowered, WIDE_OPSET)?;

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::edges::{self, Dialect, Draft};
 use super::half::to_half;
-use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ValueId};
+use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ROUNDS_STATE, TFLITE_DOMAIN, ValueId};
 use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
 use crate::scheme::{Params, Rounding};
 use crate::tensor::{DType, Tensor};
@@ -84,6 +84,19 @@ impl Simulator<'_> {
         self.layers
             .insert(node.id, SimulatedLayer { input: node.input(linear.input_slot), weight, bias, offsets: None });
     }
+
+    /// Rounds the weights of a node that is no plain layer and, where its kernel does, its input and hidden state.
+    fn stored_inputs(&self, draft: &mut Draft, node: &mut Node) {
+        for (stored, weights) in self.quantization.stored_inputs(self.plan, node.id) {
+            node.set_input(stored.input.slot, draft.network.add_constant("weights", stored.restored(weights)));
+        }
+        let first = self.plan.stored_inputs.get(&node.id).filter(|_| self.plan.compute(node) == Compute::Runtime);
+        if let Some((stored, input)) = first.zip(node.input(0)) {
+            let row = (node.domain == TFLITE_DOMAIN).then(|| stored[0].input.columns());
+            node.set_input(0, round(draft, input, Rounding::Runtime(row)));
+            node.set_attribute(ROUNDS_STATE, Attribute::Int(1));
+        }
+    }
 }
 
 /// Appends a node, and a rounding between it and each of its float32 results.
@@ -155,6 +168,7 @@ impl Dialect for Simulator<'_> {
         if let Some(weights) = self.restored.remove(&node.id) {
             self.layer(draft, &mut node, weights);
         }
+        self.stored_inputs(draft, &mut node);
         if let Some((slot, bias)) = self.biases.remove(&node.id) {
             node.set_input(slot, bias);
         }

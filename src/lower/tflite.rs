@@ -9,7 +9,7 @@ use super::edges::{self, Dialect, Draft};
 use super::half::to_half;
 use crate::error::Result;
 use crate::format::tflite::{self, make_node, set_quantization};
-use crate::ir::{Attribute, Kind, Network, Node, Value, ValueId, Wiring};
+use crate::ir::{Attribute, Kind, Network, Node, NodeId, Value, ValueId, Wiring};
 use crate::plan::{Compute, EncodingId, Plan, Quantization};
 use crate::scheme::{Params, Scheme};
 use crate::target::Target;
@@ -24,8 +24,6 @@ struct Lowering<'a> {
     /// The codes that hold a float value. Integer nodes read and write these in its place.
     codes: HashMap<ValueId, ValueId>,
     params: BTreeMap<ValueId, Params>,
-    /// What float nodes read in place of a constant that is stored in float16.
-    widened: HashMap<ValueId, ValueId>,
 }
 
 pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization, target: &Target) -> Result<Network> {
@@ -36,8 +34,8 @@ pub(super) fn lower(network: &Network, plan: &Plan, quantization: &Quantization,
         (is_needless || tflite::fuse(wiring.writer(unclamped)?, clamp).is_some()).then_some((unclamped, clamp))
     };
     let absorbed = plan.absorbed.iter().filter_map(absorbable).collect();
-    let (codes, params, widened) = Default::default();
-    let mut lowering = Lowering { plan, quantization, target, absorbed, codes, params, widened };
+    let (codes, params) = Default::default();
+    let mut lowering = Lowering { plan, quantization, target, absorbed, codes, params };
     let mut lowered = edges::rewrite(network, plan, &mut lowering);
     // This comes last, because handing an output's name over to its codes replaces their quantization.
     for (codes, Params { scale, offset, .. }) in lowering.params {
@@ -134,6 +132,12 @@ impl Dialect for Lowering<'_> {
         emit(draft, "DEQUANTIZE", &[stored], widened)
     }
 
+    fn keeps_half(&self, draft: &Draft, node: NodeId, constant: ValueId) -> bool {
+        self.target.schemes.contains(&Scheme::Float16)
+            && self.plan.weight_count(node) == 0
+            && halves::is_still_half(&draft.network[constant])
+    }
+
     fn half_input(&mut self, draft: &mut Draft, input: ValueId) -> ValueId {
         let half = derive(&mut draft.network, input, "half", DType::F16);
         emit(draft, "CAST", &[half], input);
@@ -173,10 +177,7 @@ impl Dialect for Lowering<'_> {
         let output = node.output(0).and_then(|output| self.params.get(&output)).copied();
         match self.plan.layers.contains_key(&node.id) {
             true => layers::append(draft, node, output, self.plan, self.quantization),
-            false => {
-                self.keep_halves(draft, &mut node);
-                draft.nodes.push(node);
-            }
+            false => layers::append_other(draft, node, self.plan, self.quantization),
         }
     }
 }

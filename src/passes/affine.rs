@@ -52,8 +52,8 @@ pub fn fold(sweep: &Sweep, node: &Node) -> Option<Patch> {
     }
     if scale.iter().any(|&scale| scale != 1.0) {
         let slot = layer.linear.weight_slot;
-        let is_cheap = sweep.uses(weighted.input(slot)?) == 1 && sweep.constant_elements().0 <= MOST_COPIED_ELEMENTS;
-        (is_batch_norm || is_cheap).then_some(())?;
+        let is_cheap = is_batch_norm || sweep.constant_elements().0 <= MOST_COPIED_ELEMENTS;
+        (is_cheap && !sweep.is_shared(weighted.input(slot)?)).then_some(())?;
         let weights = scaled_weights(&layer.linear, network.constant_input(layer.node, slot)?, &scale)?;
         sweep.set_constant_input(&mut patch, &mut weighted, slot, "weights", weights);
     }

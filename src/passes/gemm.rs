@@ -15,7 +15,13 @@ pub fn simplify(sweep: &Sweep, node: &Node) -> Option<Patch> {
     let [alpha, beta] = ["alpha", "beta"].map(|factor| node.float(factor).unwrap_or(1.0));
     let (label, mut gemm, mut patch) = (network.label(node), node.clone(), sweep.patch());
 
-    if alpha != 1.0 {
+    if alpha != 1.0 && sweep.is_shared(node.input(1)?) {
+        let factor = patch.add_constant(format!("{label}/alpha"), Tensor::scalar(alpha));
+        let scaled = patch.add_value(Value::new(format!("{label}/scaled"), DType::F32));
+        patch.nodes.push(new_node("", "Mul", &[node.input(0)?, factor], scaled));
+        gemm.remove_attribute("alpha");
+        gemm.set_input(0, scaled);
+    } else if alpha != 1.0 {
         gemm.remove_attribute("alpha");
         sweep.set_constant_input(&mut patch, &mut gemm, 1, "weights", scaled(weights, alpha));
     } else if node.int("transA").unwrap_or(0) != 0 {

@@ -6,6 +6,7 @@
 use std::mem;
 
 use super::FoldedConstants;
+use super::duplicates::may_be_shared;
 use super::patch::{NEW_NODE, Patch, Splice, new_node};
 use crate::ir::{Dim, GraphId, Network, Node, NodeId, TFLITE_DOMAIN, Value, ValueId};
 use crate::tensor::Tensor;
@@ -90,6 +91,17 @@ impl Sweep<'_> {
 
     pub fn uses(&self, value: ValueId) -> usize {
         self.links[value.0].uses
+    }
+
+    /// Whether something else reads a constant or a duplicate of it, so that changing it for one reader adds a copy.
+    pub fn is_shared(&self, weight: ValueId) -> bool {
+        let Some(own) = &self.network[weight].constant else { return false };
+        let is_duplicate = |(id, other): (usize, &Value)| {
+            other.constant.as_ref().is_some_and(|other| may_be_shared(own, other))
+                && id != weight.0
+                && self.links[id].uses > 0
+        };
+        self.uses(weight) > 1 || self.network.values.iter().enumerate().any(is_duplicate)
     }
 
     pub fn is_output(&self, value: ValueId) -> bool {

@@ -31,7 +31,7 @@ pub(super) fn find<'a>(network: &'a Network, wiring: &Wiring<'a>) -> HashMap<Nod
                 pending.extend(writer.data_inputs().map(|(_, operand)| (operand, domain)));
             }
         }
-        if sources.iter().any(|node| network.linear(node).is_some()) {
+        if sources.iter().any(|node| network.linear(node).is_some() || !network.weight_inputs(node).is_empty()) {
             limited.extend(sources.into_iter().map(|node| (node.id, function.op.as_str())));
         }
     }

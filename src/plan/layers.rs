@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use super::weights::WeightForm;
-use super::{Compute, Context, Layer, Plan, masks};
+use super::{Compute, Context, Layer, Plan, masks, sharing};
 use crate::format::tflite::metadata;
 use crate::ir::{Kind, Linear, Node, NodeId, ValueId, Window};
 use crate::scheme::Rounding;
@@ -22,27 +24,48 @@ const VECTOR_WIDTH: usize = 16;
 /// Narrower feed-forward blocks belong to networks too small to have grown outliers.
 const FEED_FORWARD_WIDTH: usize = 1024;
 
-pub(super) fn decide(context: &Context<'_>, plan: &Plan) -> BTreeMap<NodeId, Layer> {
+pub(super) fn decide<'a>(context: &Context<'a>, plan: &Plan) -> BTreeMap<NodeId, Layer> {
     let is_quantized = |node: &&Node| !matches!(plan.compute(node), Compute::Half | Compute::Float);
-    let with_matrix = |node| Some((node, table(context, node).or_else(|| context.network.linear(node))?));
+    let with_matrix = |node| Some((node, matrix(context, node)?));
     let nodes: Vec<_> = context.network.nodes().filter(is_quantized).filter_map(with_matrix).collect();
     let count = nodes.len();
-    let decide = |(position, (node, linear)): (usize, (&Node, Linear))| {
+    let with_form = |(position, (node, linear)): (usize, (&'a Node, Linear))| {
         // The first and last layer lose the most at 4 bits. Blocks are enough for the first.
         let is_end =
             position + 1 == count || position == 0 && granularity(context, node, &linear, 4) != Granularity::Block;
-        let keeps_8_bits = count > FEW_LAYERS && is_end && !context.requests.of(node).bits_are_overridden;
-        Some((node.id, layer(context, plan, node, linear, keeps_8_bits)?))
+        let is_asked = context.requests.of(node).bits_are_overridden;
+        let mut form = form(context, node, &linear, plan.compute(node), count > FEW_LAYERS && is_end && !is_asked);
+        if node.kind() == Kind::Lookup {
+            form = WeightForm { bits: 8, granularity: Granularity::Channel, zero_points: false, ..form };
+        }
+        let key = sharing::key(context.network, node.input(linear.weight_slot)?, &linear);
+        // A layer for which an override asks 4 bits gets them, even if that takes a second copy.
+        Some(((key, is_asked && form.bits == 4), (node, linear, form)))
     };
-    nodes.into_iter().enumerate().filter_map(decide).collect()
+    let mut layers = BTreeMap::new();
+    for group in nodes.into_iter().enumerate().filter_map(with_form).into_group_map().into_values() {
+        let (form, is_shared) = (sharing::common_form(&group.iter().map(|it| it.2).collect_vec()), group.len() > 1);
+        for (node, linear, _) in group {
+            layers.extend(layer(context, plan, node, linear, form, is_shared).map(|layer| (node.id, layer)));
+        }
+    }
+    layers
 }
 
-fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_8_bits: bool) -> Option<Layer> {
+/// The matrix of a layer or an embedding table.
+pub(super) fn matrix(context: &Context<'_>, node: &Node) -> Option<Linear> {
+    table(context, node).or_else(|| context.network.linear(node))
+}
+
+fn layer(
+    context: &Context<'_>,
+    plan: &Plan,
+    node: &Node,
+    linear: Linear,
+    form: WeightForm,
+    is_shared: bool,
+) -> Option<Layer> {
     let (target, compute, is_table) = (context.target, plan.compute(node), node.kind() == Kind::Lookup);
-    let mut form = form(context, node, &linear, compute, keeps_8_bits);
-    if is_table {
-        form = WeightForm { bits: 8, granularity: Granularity::Channel, zero_points: false, ..form };
-    }
     let integer_bias = match compute {
         Compute::Integer(scheme) if scheme.is_16_bit_integer() => target.wide_bias,
         Compute::Integer(_) => target.bias,
@@ -78,8 +101,13 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
         (has_blocks && in_floats && !is_folded && linear.window.is_none()).then_some(Rounding::Blocks { width, size })
     };
     let has_8_bit_codes = compute.scheme().is_some_and(|scheme| !scheme.is_16_bit_integer());
+    let in_body = || !context.network.main().nodes.iter().any(|other| other.id == node.id);
+    let in_block_kernel = target.matmul_nbits && in_floats && !is_folded && linear.window.is_none();
     Some(Layer {
         is_table,
+        is_shared,
+        in_block_kernel,
+        is_nbits: in_block_kernel && (is_shared || in_body()),
         form,
         bias_site: bias_site.filter(|_| !keeps_signs),
         weight: node.input(linear.weight_slot)?,
@@ -96,7 +124,6 @@ fn layer(context: &Context<'_>, plan: &Plan, node: &Node, linear: Linear, keeps_
 /// Whether a weights-only layer is better off in ONNX Runtime's MatMulNBits, which keeps the weights small in memory.
 fn suits_block_kernel(context: &Context<'_>, node: &Node, linear: &Linear, form: WeightForm) -> bool {
     let in_blocks = form.granularity == Granularity::Block;
-    let in_main_graph = || context.network.main().nodes.iter().any(|other| other.id == node.id);
     // The runtime does not pick that kernel before a clamp, unless the Add of a bias stays between the two. It does not
     // in two dimensions, where it is merged. The kernel also fails on 8-bit blocks that leave a rest.
     let next = |node: &Node| context.wiring.readers(node.output(0)?).first().map(|(reader, _)| *reader);
@@ -107,7 +134,7 @@ fn suits_block_kernel(context: &Context<'_>, node: &Node, linear: &Linear, form:
     linear.window.is_none()
         && !is_clamped
         && !is_ragged
-        && (form.bits == 4 || in_blocks || has_outlier_tokens(context, node, linear) && in_main_graph())
+        && (form.bits == 4 || in_blocks || context.is_decoder || has_outlier_tokens(context, node, linear))
 }
 
 /// Whether this is the second layer of a transformer's feed-forward block, whose wide input holds the largest

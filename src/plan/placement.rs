@@ -176,7 +176,7 @@ fn layer_compute(context: &Context<'_>, node: &Node, linear: &Linear) -> (Comput
         }
         Activations::Runtime if target.runtime_kernels.contains(&node.op) => (Compute::Runtime, None),
         Activations::Runtime => because(in_floats, "ranges at run time would slow this operator down"),
-        Activations::Calibrated if is_unmeasured(context, node) => because(Compute::Float, UNMEASURED),
+        Activations::Calibrated if is_unmeasured(context, node) => because(in_floats, UNMEASURED),
         Activations::Calibrated if !target.has_kernel(node, request.scheme) => {
             because(in_floats, &no_kernel(node, request.scheme))
         }

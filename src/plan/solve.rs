@@ -1,16 +1,16 @@
 //! Turns a plan and ranges into numbers: scales, offsets, weight codes and biases.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use rayon::prelude::*;
 
 use super::weights::{Grid, Matrix, Weights};
-use super::{EncodingId, Layer, Plan, ranges};
-use crate::error::Result;
-use crate::ir::{Network, Node, NodeId, ValueId};
+use super::{EncodingId, Layer, Plan, StoredInput, ranges, sharing};
+use crate::error::{Error, Result};
+use crate::ir::{Linear, Network, Node, NodeId, ValueId};
 use crate::scheme::{Params, Range, Scheme};
 use crate::target::{BiasType, Target};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{ChannelAxis, DType, Tensor};
 
 /// A bias takes at most half of an int32, which leaves the rest to the products and to corrections.
 const BIAS_CODES: f32 = (1u32 << 30) as f32;
@@ -25,6 +25,8 @@ pub struct Quantization {
     pub params: Vec<Params>,
     /// For each of the plan's layers.
     pub weights: BTreeMap<NodeId, Weights>,
+    /// For each of the plan's stored inputs, with the codes as a matrix.
+    inputs: BTreeMap<NodeId, Vec<Weights>>,
 }
 
 impl std::ops::Index<EncodingId> for Quantization {
@@ -62,33 +64,43 @@ impl Quantization {
             (range, params)
         };
         let (ranges, params) = plan.encodings.par_iter().map(solve).unzip();
-        let mut solved = Self { ranges, params, weights: BTreeMap::new() };
+        let mut solved = Self { ranges, params, weights: BTreeMap::new(), inputs: BTreeMap::new() };
         let nodes: Vec<_> = network.nodes().filter_map(|node| Some((node, plan.layers.get(&node.id)?))).collect();
+        let in_node = |node: &Node, error: Error| error.within(format!("node `{}`", network.label(node)));
+        // Layers that share weights get equal codes only from equal floors.
+        let key = |layer: &Layer| sharing::key(network, layer.weight, &layer.linear);
+        let mut floors: HashMap<_, Vec<f32>> = HashMap::new();
+        for (node, layer) in &nodes {
+            let own = solved.scale_floors(plan, node, layer.float_bias(network).as_deref());
+            let common = floors.entry(key(layer)).or_insert_with(|| own.clone());
+            common.iter_mut().zip(own).for_each(|(common, own)| *common = common.max(own));
+        }
         let round = |&(node, layer): &(&Node, &Layer)| {
-            let rounded = solved.round_nearest(network, plan, node, layer);
-            Ok((node.id, rounded.map_err(|error| error.within(format!("node `{}`", network.label(node))))?))
+            let rounded =
+                round_nearest(&layer.linear, &layer.grid(), layer.float_weights(network), &floors[&key(layer)]);
+            Ok((node.id, Weights { bias: layer.float_bias(network), ..rounded.map_err(|error| in_node(node, error))? }))
         };
         solved.weights = nodes.par_iter().map(round).collect::<Result<_>>()?;
+        for (node, inputs) in network.nodes().filter_map(|node| Some((node, plan.stored_inputs.get(&node.id)?))) {
+            let rounded: Result<_> = inputs.iter().map(|stored| stored.nearest(network)).collect();
+            solved.inputs.insert(node.id, rounded.map_err(|error| in_node(node, error))?);
+        }
         Ok(solved)
     }
 
-    fn round_nearest(&self, network: &Network, plan: &Plan, node: &Node, layer: &Layer) -> Result<Weights> {
-        let (grid, matrix) = (layer.grid(), Matrix::stored(&layer.linear, layer.float_weights(network)));
-        let bias = layer.float_bias(network);
-        let mut floors = self.scale_floors(plan, node, bias.as_deref());
-        grid.level(&matrix, &mut floors);
-        let weights = Weights::by_strips(&layer.linear, &grid, &matrix, |first, strip| {
-            let mut steps = Vec::new();
-            for (row, &floor) in strip.chunks_exact_mut(grid.columns).zip(&floors[first..]) {
-                for span in &grid.spans {
-                    let step = grid.fit(&row[span.clone()], floor, [1.0; 2]);
-                    grid.round(&mut row[span.clone()], step);
-                    steps.push(step);
-                }
-            }
-            steps
-        })?;
-        Ok(Weights { bias, ..weights })
+    /// The weights of a node that is no plain layer, each with its codes. Empty for any other node.
+    pub fn stored_inputs<'a>(
+        &'a self,
+        plan: &'a Plan,
+        node: NodeId,
+    ) -> impl Iterator<Item = (&'a StoredInput, &'a Weights)> + use<'a> {
+        plan.stored_inputs.get(&node).into_iter().flatten().zip(self.inputs.get(&node).into_iter().flatten())
+    }
+
+    /// The codes of the weights in one of the slots that [`Plan::weight_forms`] lists.
+    pub fn weights_in(&self, plan: &Plan, node: NodeId, slot: usize) -> Option<&Weights> {
+        let stored = || plan.stored_inputs.get(&node)?.iter().position(|stored| stored.input.slot == slot);
+        self.weights.get(&node).or_else(|| self.inputs.get(&node)?.get(stored()?))
     }
 
     /// For each matrix row, the least weight scale at which the bias and the kernel's multiplier fit.
@@ -155,6 +167,52 @@ impl Quantization {
         let params = self[encoding];
         let codes = constant.to_f32().iter().map(|&value| params.quantize(value)).collect();
         Tensor::from_vec(constant.shape(), codes).cast(params.scheme.dtype()).expect("schemes are stored as numbers")
+    }
+}
+
+/// `floors` has the least scale of each row.
+fn round_nearest(linear: &Linear, grid: &Grid, weights: &Tensor, floors: &[f32]) -> Result<Weights> {
+    let (matrix, mut floors) = (Matrix::stored(linear, weights), floors.to_vec());
+    grid.level(&matrix, &mut floors);
+    Weights::by_strips(linear, grid, &matrix, |first, strip| {
+        let mut steps = Vec::new();
+        for (row, &floor) in strip.chunks_exact_mut(grid.columns).zip(&floors[first..]) {
+            for span in &grid.spans {
+                let step = grid.fit(&row[span.clone()], floor, [1.0; 2]);
+                grid.round(&mut row[span.clone()], step);
+                steps.push(step);
+            }
+        }
+        steps
+    })
+}
+
+impl StoredInput {
+    /// Its matrix as a dense layer.
+    fn dense(&self) -> (Linear, Grid) {
+        let linear = Linear {
+            input_slot: 0,
+            weight_slot: self.input.slot,
+            bias_slot: None,
+            shape: vec![self.input.rows(), self.input.columns()],
+            axes: vec![0, 1],
+            channels: ChannelAxis::Last,
+            window: None,
+        };
+        let grid = Grid::new(&linear, self.form);
+        (linear, grid)
+    }
+
+    fn nearest(&self, network: &Network) -> Result<Weights> {
+        let (linear, grid) = self.dense();
+        let stored = network[self.input.weight].constant.as_ref().expect("weights are constant");
+        round_nearest(&linear, &grid, &self.input.to_matrix(stored), &vec![0.0; linear.rows()])
+    }
+
+    /// The floats that the codes stand for, in the stored shape.
+    pub fn restored(&self, weights: &Weights) -> Tensor {
+        let (linear, grid) = self.dense();
+        self.input.to_stored(&Tensor::vector(weights.restored(&linear, &grid)))
     }
 }
 

@@ -136,7 +136,7 @@ impl<'a> Choices<'a> {
         let estimates = tables.iter().zip(&float_times).filter(|(table, _)| !table.is_nominal);
         let own_time: f64 =
             estimates.map(|(table, whole)| workload.time(table, &|node| Kernel::of(plan, node)) / whole).sum();
-        let weights = plan.layers.iter().map(|(node, layer)| (layer.linear.rows() * layer.linear.columns(), *node));
+        let weights = plan.layers.keys().chain(plan.stored_inputs.keys()).map(|&node| (plan.weight_count(node), node));
         let mut room = SMALL_LAYERS * (bytes / size_of::<f32>()) as f64;
         let large = weights.sorted().skip_while(|(weights, _)| {
             room -= *weights as f64;
@@ -242,11 +242,7 @@ impl Situation<'_> {
             (plan.compute(node), plan.layers.get(&node.id), !plan.overridden.contains(&node.id));
         let [weights, operands, runtime] = [&errors.weights, &errors.operands, &errors.runtime]
             .map(|errors| errors.get(&node.id).copied().unwrap_or(0.0));
-        let size = |bits: u8| {
-            layer.map_or(0.0, |layer| {
-                (layer.linear.rows() * layer.linear.columns()) as f64 * f64::from(bits) / 8.0 * byte_price
-            })
-        };
+        let size = |bits: u8| plan.weight_count(node.id) as f64 * f64::from(bits) / 8.0 * byte_price;
         let bits = layer.map_or(8, |layer| layer.form.bits);
         let may_widen = !plan.overridden_bits.contains(&node.id);
         // Each way to run the node, with its weights as they are and, if they have 4 bits, with 8.
@@ -267,7 +263,7 @@ impl Situation<'_> {
         if is_free && has_floats {
             let layer = layer.filter(|layer| !layer.is_table && compute != Compute::WeightsOnly);
             let is_dense = layer.is_some_and(|layer| layer.linear.window.is_none());
-            let keeps_weights = layer.is_some() && target.runs_weights_only();
+            let keeps_weights = (layer.is_some() || compute == Compute::Runtime) && target.runs_weights_only();
             if keeps_weights {
                 let kernel = if is_dense && bits == 4 { Kernel::Packed } else { Kernel::Float };
                 raised.extend(with_weights(in_activations(Activations::Float), kernel, 0.0));

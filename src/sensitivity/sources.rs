@@ -69,7 +69,14 @@ impl Sensitivities {
         for (node, &original) in network.nodes().filter_map(|node| Some((node, originals.get(&node.id)?))) {
             if let Some(layer) = plan.layers.get(&node.id) {
                 sources.weights.insert(node.id, known(self.weight_error(quantized, node, original, layer)));
-                let input = node.input(layer.linear.input_slot).map(origin);
+            }
+            for (_, weights) in quantization.stored_inputs(plan, node.id) {
+                let share = weights.power.noise / weights.power.signal.max(f64::MIN_POSITIVE);
+                *sources.weights.entry(node.id).or_default() += known(self.relative_error(original, share));
+            }
+            if plan.weight_count(node.id) > 0 {
+                let input =
+                    node.input(plan.layers.get(&node.id).map_or(0, |layer| layer.linear.input_slot)).map(origin);
                 let error = input.and_then(|(input, factors)| Some(self.range(input)?.runtime_error(factors)));
                 sources.runtime.insert(node.id, known(error));
             }

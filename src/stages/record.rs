@@ -19,7 +19,6 @@ use crate::ir::{Kind, Network, Node, NodeId, ValueId, Wiring};
 use crate::plan::{self, Compute, EncodingId, Plan, Quantization};
 use crate::recipe::Planned;
 use crate::record::{RangeOrigin, RangeRecord, Record};
-use crate::scheme::Scheme;
 use crate::settings::Integer;
 use crate::target::BiasType;
 pub use advice::{costliest, override_table};
@@ -38,7 +37,8 @@ type TensorErrors = BTreeMap<(ValueId, Option<EncodingId>), TensorError>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Stored {
     Encoded(ValueId, EncodingId),
-    Weights(NodeId),
+    /// By the slot in which the node reads them.
+    Weights(NodeId, usize),
     Bias(NodeId),
 }
 
@@ -63,9 +63,9 @@ fn stored<'a>(network: &'a Network, plan: &'a Plan) -> impl Iterator<Item = (Sto
         };
         let layer = plan.layers.get(&node.id);
         let bias = layer.filter(|layer| layer.bias_type != BiasType::Float32).map(|_| Stored::Bias(node.id));
-        let own = layer
-            .map(|_| Stored::Weights(node.id))
-            .into_iter()
+        let own = plan
+            .weight_forms(node.id)
+            .map(|(slot, _)| Stored::Weights(node.id, slot))
             .chain(bias)
             .chain(node.output_values().filter_map(kept));
         node.data_inputs().filter_map(read).chain(own.map(|stored| (stored, Some(node)))).collect_vec()
@@ -95,17 +95,6 @@ fn watched(network: &Network, plan: &Plan) -> Vec<(ValueId, Option<EncodingId>)>
     stored(network, plan).filter_map(of_stored).chain(halves).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-impl Optimized {
-    /// Whether the target runs this integer layer in a float kernel all the same.
-    pub(super) fn is_unfused(&self, wiring: &Wiring<'_>, plan: &Plan, node: &Node) -> bool {
-        let Some(scheme) = plan.compute(node).scheme().filter(|_| node.kind() == Kind::Weighted) else { return false };
-        let written = result(wiring, plan, node).filter(|(_, encoding)| encoding.is_some()).map(|(value, _)| value);
-        let branches = node.input(0).into_iter().chain(written).any(|value| wiring.readers(value).len() > 1);
-        let is_signed = matches!(scheme, Scheme::QAsymmS8 | Scheme::QSymmS8);
-        self.target.emulated_schemes.contains(&scheme) || self.target.signed_branches_unfused && is_signed && branches
-    }
-}
-
 /// The record of a plan, with its numbers if it has been solved. `sizes` are those of the optimized network.
 pub(super) fn planned(
     optimized: &Optimized,
@@ -129,10 +118,9 @@ fn with_errors(
     let time_shares = estimate.as_ref().map(|estimate| &estimate.time_shares);
     let recorder =
         Recorder { optimized, planned, wiring: Wiring::new(network), quantization, errors, error_shares, time_shares };
-    let unfused = network.nodes().filter(|node| optimized.is_unfused(&recorder.wiring, plan, node)).collect_vec();
-    let unfused_ids: HashSet<_> = unfused.iter().map(|node| node.id).collect();
+    let unfused = network.nodes().filter(|node| plan.is_unfused_layer(node)).collect_vec();
     let is_integer = |node: &&Node| {
-        matches!(plan.compute(node), Compute::Integer(_) | Compute::Runtime) && !unfused_ids.contains(&node.id)
+        matches!(plan.compute(node), Compute::Integer(_) | Compute::Runtime) && !plan.is_unfused_layer(node)
     };
     // Where no sample gave a node's sizes, its weights stand for its work.
     let float = &optimized.network;

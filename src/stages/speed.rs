@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::Optimized;
 use crate::cost::{Kernel, Sizes, Speed, Table, Terms, Workload};
 use crate::error::Result;
-use crate::ir::{Node, NodeId, Wiring};
+use crate::ir::{Node, NodeId};
 use crate::plan::{Compute, Constraints, Plan};
 use crate::recipe::Planned;
 use crate::search::{Choices, Situation};
@@ -51,9 +51,8 @@ impl Optimized {
     /// `None` where the target has no times, or none for the plan's schemes.
     pub(super) fn estimate(&self, planned: &Planned, sizes: &Sizes) -> Option<Estimate> {
         let (network, plan) = (&planned.transformed.network, &planned.plan);
-        let wiring = Wiring::new(network);
         let is_timed = |node: &Node| match plan.compute(node) {
-            Compute::Integer(scheme) => scheme == self.target.schemes[0] && !self.is_unfused(&wiring, plan, node),
+            Compute::Integer(scheme) => scheme == self.target.schemes[0] && !plan.is_unfused_layer(node),
             Compute::WeightsOnly => {
                 plan.layers.get(&node.id).is_none_or(|layer| layer.linear.window.is_none() || layer.form.bits == 8)
             }

@@ -204,7 +204,9 @@ impl Layerwise<'_> {
             weights: quantization.weights.get_mut(&node.id).expect("every layer has weights"),
             hessians: OnceLock::new(),
         };
-        methods.iter().try_for_each(|method| method.improve(&mut fit))
+        // Those that need patches change the codes, which other layers may share.
+        let mut allowed = methods.iter().filter(|method| !(layer.is_shared && method.needs_patches()));
+        allowed.try_for_each(|method| method.improve(&mut fit))
     }
 }
 

@@ -71,22 +71,26 @@ pub fn start_chain(call: &mut Call<'_>, first: Array, action: Action<'_>) -> Res
     })
 }
 
+/// The scale and offset that DynamicQuantizeLinear chooses.
+pub fn own_params(values: &[f32]) -> Params {
+    let (min, max) = rows::extent_with_zero(values);
+    let scale = Some((max - min) / 255.0).filter(|&scale| scale > 0.0).unwrap_or(1.0);
+    Params { scheme: Scheme::QAsymmU8, scale, offset: (-min / scale).clamp(0.0, 255.0).round_ties_even() as i32 }
+}
+
+pub fn round_over_extent(values: &mut [f32]) {
+    let params = own_params(values);
+    values.iter_mut().for_each(|x| *x = params.dequantize(params.quantize(*x)));
+}
+
 /// Rounds to the codes that a kernel would choose at inference, as DynamicQuantizeLinear does.
 pub fn round_to_own_extent(call: &mut Call<'_>) -> Result<Outcome> {
-    let own_params = |values: &[f32]| {
-        let (min, max) = rows::extent_with_zero(values);
-        let scale = Some((max - min) / 255.0).filter(|&scale| scale > 0.0).unwrap_or(1.0);
-        Params { scheme: Scheme::QAsymmU8, scale, offset: (-min / scale).clamp(0.0, 255.0).round_ties_even() as i32 }
-    };
     let input = call.input(0)?;
     let Some(Rounding::Runtime(Some(run))) = call.node.rounding() else {
         return start_chain(call, input.clone(), Action::Unary(Unary::Round(own_params(&input.floats()?))));
     };
     let mut values = input.arranged(false)?.floats()?.into_owned();
-    for run in values.chunks_mut(run.max(1)) {
-        let params = own_params(run);
-        run.iter_mut().for_each(|x| *x = params.dequantize(params.quantize(*x)));
-    }
+    values.chunks_mut(run.max(1)).for_each(round_over_extent);
     Ok(Array::from(Tensor::from_vec(input.shape(), values)).into())
 }
 

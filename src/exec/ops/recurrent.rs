@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::elementwise::round_over_extent;
 use super::movers::permute;
 use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
@@ -10,12 +11,12 @@ use crate::exec::call::{Call, Outcome};
 use crate::exec::foreign::Foreign;
 use crate::exec::kernels::gemm::{Packed, Rows, Start, Strided};
 use crate::exec::kernels::pointwise::{Binary, Other, Unary};
-use crate::ir::{Network, Node};
+use crate::ir::{Network, Node, ROUNDS_STATE};
 use crate::tensor::Tensor;
 
 /// Whether [`recur`] can run the node: it must have no peepholes, clipping or unusual activations.
 pub fn is_usual(network: &Network, node: &Node) -> bool {
-    let known = ["hidden_size", "direction", "layout", "linear_before_reset"];
+    let known = ["hidden_size", "direction", "layout", "linear_before_reset", "cell_clip", ROUNDS_STATE];
     let is_known = |name: &str| known.contains(&name) || (name == "input_forget" && node.int(name) == Some(0));
     // rten loads a node that spells out the defaults, and no other. It would ignore the sequence lengths.
     (node.input(7).is_none() && node.attributes.iter().all(|(name, _)| is_known(name)))
@@ -50,15 +51,27 @@ impl<'a> Gates<'a> {
 /// The recurrence of one direction: how a time step updates the state.
 enum Cell<'a> {
     Plain(Gates<'a>),
-    Lstm(Gates<'a>),
-    Gru { update_and_reset: Gates<'a>, candidate: Gates<'a>, resets_late: bool },
+    /// TFLite's form limits the memory to `cell_clip`.
+    Lstm {
+        gates: Gates<'a>,
+        cell_clip: f32,
+        rounds_state: bool,
+    },
+    Gru {
+        update_and_reset: Gates<'a>,
+        candidate: Gates<'a>,
+        resets_late: bool,
+    },
 }
 
 impl Cell<'_> {
     /// `fed` is the input times its weights, for every gate.
     fn step(&self, fed: &[f32], hidden: &mut [f32], memory: &mut [f32]) {
         let size = hidden.len();
-        let (Self::Plain(gates) | Self::Lstm(gates) | Self::Gru { update_and_reset: gates, .. }) = self;
+        let (Self::Plain(gates) | Self::Lstm { gates, .. } | Self::Gru { update_and_reset: gates, .. }) = self;
+        if let Self::Lstm { rounds_state: true, .. } = self {
+            round_over_extent(hidden);
+        }
         let mut sums = gates.apply(hidden);
         let (fed, fed_later) = fed.split_at(sums.len());
         Binary::Add.apply(&mut sums, Other::Each(fed), false);
@@ -68,10 +81,11 @@ impl Cell<'_> {
                 Unary::Tanh.apply(hidden);
             }
             // The gates come in the order input, output, forget, cell.
-            Self::Lstm(_) => {
+            Self::Lstm { cell_clip, .. } => {
                 Unary::Sigmoid.apply(&mut sums[..3 * size]);
                 Unary::Tanh.apply(&mut sums[3 * size..]);
                 (0..size).for_each(|i| memory[i] = sums[2 * size + i] * memory[i] + sums[i] * sums[3 * size + i]);
+                Unary::Clamp(-cell_clip, *cell_clip).apply(memory);
                 hidden.copy_from_slice(memory);
                 Unary::Tanh.apply(hidden);
                 Binary::Mul.apply(hidden, Other::Each(&sums[size..2 * size]), false);
@@ -131,7 +145,11 @@ pub fn recur(call: &mut Call<'_>) -> Result<Outcome> {
         let gates = |from: usize, to| Gates::new(&recurring, hidden, first + from..first + to, &bias[rows + from..]);
         let cell = match call.node.op.as_str() {
             "RNN" => Cell::Plain(gates(0, rows)),
-            "LSTM" => Cell::Lstm(gates(0, rows)),
+            "LSTM" => Cell::Lstm {
+                gates: gates(0, rows),
+                cell_clip: call.node.float("cell_clip").filter(|&clip| clip > 0.0).unwrap_or(f32::INFINITY),
+                rounds_state: call.flag(ROUNDS_STATE, false),
+            },
             _ => Cell::Gru {
                 update_and_reset: gates(0, 2 * hidden),
                 candidate: gates(2 * hidden, rows),

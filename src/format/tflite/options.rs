@@ -86,7 +86,7 @@ fn interpreted(op: &str) -> Option<(OptionsKind, Fields)> {
         "ONE_HOT" => (61, &[("axis", 0, Int)]),
         "UNPACK" => (64, &[("num", 0, Int), ("axis", 1, Int)]),
         "UNIDIRECTIONAL_SEQUENCE_LSTM" => (71, &[("activation", 0, Byte), ("cell_clip", 1, Float),
-            ("time_major", 3, Byte)]),
+            ("time_major", 3, Byte), ("asymmetric_inputs", 4, Byte)]),
         "RESIZE_NEAREST_NEIGHBOR" => (74, &[("align_corners", 0, Byte), ("half_pixel_centers", 1, Byte)]),
         "LEAKY_RELU" => (75, &[("alpha", 0, Float)]),
         "MIRROR_PAD" => (77, &[("symmetric", 0, Byte)]),

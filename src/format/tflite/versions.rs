@@ -14,6 +14,9 @@ pub fn required(network: &Network, node: &Node) -> i32 {
     }
     let scales = quantization(&network[data]).map_or(0, |quantization| quantization.scales.len());
     let (for_int8, for_int16) = match (node.op.as_str(), dtype) {
+        ("UNIDIRECTIONAL_SEQUENCE_LSTM", F32) if node.input(2).is_some_and(|it| network[it].dtype == Some(I8)) => {
+            return 3;
+        }
         ("DEQUANTIZE", I4) => return 6,
         ("DEQUANTIZE", _) if scales > 1 => return 5,
         ("DEQUANTIZE", F16) => return 3,

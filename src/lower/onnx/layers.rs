@@ -1,5 +1,6 @@
 //! Quantized weights, biases and embedding tables.
 
+use super::fused::block_product;
 use super::{Qdq, compute, constant, stored_as};
 use crate::ir::{Attribute, Linear, Network, Node, Value, ValueId};
 use crate::lower::edges::Draft;
@@ -11,6 +12,9 @@ use crate::tensor::{DType, Tensor};
 impl Qdq<'_> {
     /// Appends a node, with its quantized weights and bias if it is a layer.
     pub(super) fn with_weights(&mut self, draft: &mut Draft, mut node: Node) {
+        if self.plan.stored_inputs.contains_key(&node.id) {
+            return self.with_stored_inputs(draft, node);
+        }
         let layer = self.plan.layers.get(&node.id);
         let ends = layer.and_then(|layer| Some((layer, [node.input(layer.linear.input_slot)?, node.output(0)?])));
         let Some((layer, ends)) = ends else { return draft.nodes.push(node) };
@@ -36,16 +40,15 @@ impl Qdq<'_> {
     }
 
     /// The weights' codes as a constant, in the layout of `linear`.
-    fn weight_codes(&mut self, draft: &mut Draft, layer: &Layer, linear: &Linear, weights: &Weights) -> ValueId {
+    fn weight_codes(draft: &mut Draft, layer: &Layer, linear: &Linear, weights: &Weights) -> ValueId {
         let turned = || linear.to_stored(&layer.linear.to_matrix(&weights.codes));
         let codes = if *linear == layer.linear { weights.codes.clone() } else { turned() };
-        let codes = stored_as(codes, if layer.form.bits == 4 { DType::I4 } else { DType::I8 });
-        let earlier = self.codes.entry(layer.weight).or_default();
-        let same = earlier.iter().copied().find(|&known| draft.network[known].constant.as_ref() == Some(&codes));
-        // ONNX Runtime's MatMulNBits takes only weights that one node reads, from the graph that the node is in.
-        let is_alone = layer.form.granularity == Granularity::Block || layer.form.bits == 4 && linear.window.is_none();
-        same.filter(|_| layer.is_folded || !is_alone)
-            .unwrap_or_else(|| *earlier.push_mut(constant(draft, layer.weight, "quantized", codes)))
+        constant(
+            draft,
+            layer.weight,
+            "quantized",
+            stored_as(codes, if layer.form.bits == 4 { DType::I4 } else { DType::I8 }),
+        )
     }
 
     fn widened(draft: &mut Draft, layer: &Layer, codes: ValueId) -> ValueId {
@@ -58,7 +61,7 @@ impl Qdq<'_> {
     }
 
     /// Float weights as a Cast and a Mul of constants.
-    fn folded_weights(&mut self, draft: &mut Draft, layer: &Layer, weights: &Weights) -> ValueId {
+    fn folded_weights(draft: &mut Draft, layer: &Layer, weights: &Weights) -> ValueId {
         let (linear, form) = (&layer.linear, layer.form);
         let broadcast = |draft: &mut Draft, suffix, part: fn(&WeightParams) -> f32, dtype| {
             let steps = stored_as(per_step(linear, form, weights.steps.iter().map(part).collect()), dtype);
@@ -84,7 +87,7 @@ impl Qdq<'_> {
             }
             values
         };
-        let codes = self.weight_codes(draft, layer, linear, weights);
+        let codes = Self::weight_codes(draft, layer, linear, weights);
         let mut unscaled = compute(draft, "Cast", &[codes], (layer.weight, "codes"), DType::F32);
         if form.zero_points {
             let zeros = broadcast(draft, "zero_point", |step| step.zero, DType::I8);
@@ -99,9 +102,9 @@ impl Qdq<'_> {
     fn dequantized_weights(&mut self, draft: &mut Draft, node: &Node, linear: &Linear) -> ValueId {
         let (layer, weights) = (&self.plan.layers[&node.id], &self.quantization.weights[&node.id]);
         if layer.is_folded {
-            return self.folded_weights(draft, layer, weights);
+            return Self::folded_weights(draft, layer, weights);
         }
-        let mut codes = self.weight_codes(draft, layer, linear, weights);
+        let mut codes = Self::weight_codes(draft, layer, linear, weights);
         if self.target.widens_four_bit && self.plan.compute(node).scheme().is_some() {
             codes = Self::widened(draft, layer, codes);
         }
@@ -115,6 +118,9 @@ impl Qdq<'_> {
             constant(draft, layer.weight, "zero_point", zeros)
         };
         let floats = draft.network.add_value(Value::new(draft.network[layer.weight].name.clone(), DType::F32));
+        if layer.in_block_kernel {
+            self.private.extend([codes, scales, zeros]);
+        }
         let node = draft.emit("DequantizeLinear", &[codes, scales, zeros], &[floats]);
         match layer.form.granularity {
             Granularity::Tensor => {}
@@ -157,7 +163,7 @@ impl Qdq<'_> {
         let scales = constant(draft, layer.weight, "scale", scales);
         let indices = node.input(layer.linear.input_slot).unwrap_or(output);
         let codes = draft.derive(output, "quantized", DType::I8);
-        node.set_input(layer.linear.weight_slot, self.weight_codes(draft, layer, &layer.linear, weights));
+        node.set_input(layer.linear.weight_slot, Self::weight_codes(draft, layer, &layer.linear, weights));
         node.outputs = vec![Some(codes)];
         draft.nodes.push(node);
         let floats = compute(draft, "Cast", &[codes], (output, "codes"), DType::F32);
@@ -176,7 +182,7 @@ impl Qdq<'_> {
         let product = if bias.is_some() { draft.derive(output, "product", DType::F32) } else { output };
         if self.plan.compute(node) == Compute::Runtime {
             let weights = &self.quantization.weights[&node.id];
-            let codes = self.weight_codes(draft, layer, &linear, weights);
+            let codes = Self::weight_codes(draft, layer, &linear, weights);
             let codes = Self::widened(draft, layer, codes);
             let weight_scales = Self::weight_scales(draft, layer, &linear, weights);
             let [quantized, scale, zero] = Self::quantize_at_runtime(draft, input);
@@ -185,6 +191,9 @@ impl Qdq<'_> {
             draft.nodes.last_mut().into_iter().for_each(|product| product.name.clone_from(&node.name));
             let floats = compute(draft, "Cast", &[sums], (output, "unscaled"), DType::F32);
             draft.emit("Mul", &[floats, scales], &[product]);
+        } else if layer.is_nbits {
+            block_product(draft, layer, &self.quantization.weights[&node.id], [input, product]);
+            draft.nodes.last_mut().into_iter().for_each(|product| product.name.clone_from(&node.name));
         } else {
             let weights = self.dequantized_weights(draft, node, &linear);
             draft.emit("MatMul", &[input, weights], &[product]).name.clone_from(&node.name);
@@ -195,7 +204,7 @@ impl Qdq<'_> {
     }
 
     /// Sibling layers sit close together, so looking a little way back finds a conversion to share.
-    fn quantize_at_runtime(draft: &mut Draft, input: ValueId) -> [ValueId; 3] {
+    pub(super) fn quantize_at_runtime(draft: &mut Draft, input: ValueId) -> [ValueId; 3] {
         let is_ours = |node: &&Node| node.is("DynamicQuantizeLinear") && node.input(0) == Some(input);
         let shared = draft.nodes.iter().rev().take(256).find(is_ours);
         shared.and_then(|node| Some([node.output(0)?, node.output(1)?, node.output(2)?])).unwrap_or_else(|| {

@@ -4,7 +4,7 @@ use super::{derive, emit};
 use crate::format::tflite::{self, set_quantization};
 use crate::ir::{Attribute, Dim, Node, Value, ValueId};
 use crate::lower::edges::Draft;
-use crate::plan::{Compute, Layer, Plan, Quantization, Weights};
+use crate::plan::{Compute, Layer, Plan, Quantization, StoredInput, Weights};
 use crate::scheme::{Params, Scheme};
 use crate::settings::Granularity;
 use crate::target::BiasType;
@@ -66,6 +66,27 @@ pub fn append(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &
     };
     if let Some((slot, bias)) = layer.linear.bias_slot.zip(bias) {
         node.set_input(slot, draft.network.add_value(bias));
+    }
+    draft.nodes.push(node);
+}
+
+/// Appends a node that is no plain layer, with its weights as integers if the plan says so.
+pub fn append_other(draft: &mut Draft, mut node: Node, plan: &Plan, quantization: &Quantization) {
+    for (StoredInput { input, form }, weights) in quantization.stored_inputs(plan, node.id) {
+        let mut value = Value::constant(draft.network[input.weight].name.clone(), input.to_stored(&weights.codes));
+        let kept = (0..input.shape.len()).find(|axis| !input.summed.contains(axis));
+        let (axis, count) =
+            kept.filter(|_| form.granularity == Granularity::Channel).map_or((0, 1), |it| (it, input.rows()));
+        let scales = weights.steps[..count].iter().map(|step| step.scale).collect();
+        set_quantization(&mut value, tflite::Quantization { scales, offsets: vec![0; count], axis });
+        let mut stored = draft.network.add_value(value);
+        if plan.compute(&node) == Compute::Runtime {
+            node.set_attribute("asymmetric_inputs", Attribute::Int(1));
+        } else {
+            let floats = derive(&mut draft.network, stored, "dequantized", DType::F32);
+            stored = emit(draft, "DEQUANTIZE", &[stored], floats);
+        }
+        node.set_input(input.slot, stored);
     }
     draft.nodes.push(node);
 }

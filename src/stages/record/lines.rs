@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::{Stored, TensorErrors, result};
 use crate::evaluate::{TensorError, decibels};
 use crate::ir::{Kind, Node, NodeId, ValueId, Wiring};
-use crate::plan::{Compute, EncodingId, Layer, Quantization};
+use crate::plan::{Compute, EncodingId, Quantization};
 use crate::recipe::Planned;
 use crate::record::{Bars, NodeRecord, Role, Storage, TensorRecord};
 use crate::scheme::{Range, Scheme};
@@ -50,13 +50,16 @@ impl Recorder<'_> {
         let (decision, layer) = (plan.nodes.get(&node.id)?, plan.layers.get(&node.id));
         let mut constants = Vec::new();
         for (slot, value) in node.inputs.iter().enumerate().filter_map(|(slot, input)| Some((slot, (*input)?))) {
-            let Some(constant) = network[value].constant.as_ref().filter(|_| seen.insert(value)) else { continue };
-            let bits = match (layer.filter(|layer| layer.linear.weight_slot == slot), plan.reads.get(&(node.id, slot)))
-            {
-                (Some(layer), _) => Some(usize::from(layer.form.bits)),
-                (_, Some(id)) => plan.encodings[id.0].scheme.dtype().bits(),
-                _ => (decision.compute == Compute::Half && network[value].is_f32()).then_some(16),
+            let Some(constant) = network[value].constant.as_ref().filter(|_| seen.insert(network.original(value)))
+            else {
+                continue;
             };
+            let bits =
+                match (plan.weight_forms(node.id).find(|(own, _)| *own == slot), plan.reads.get(&(node.id, slot))) {
+                    (Some((_, form)), _) => Some(usize::from(form.bits)),
+                    (_, Some(id)) => plan.encodings[id.0].scheme.dtype().bits(),
+                    _ => (decision.compute == Compute::Half && network[value].is_f32()).then_some(16),
+                };
             let float_bytes = constant.bytes().len();
             constants.push((
                 float_bytes as u64,
@@ -69,8 +72,12 @@ impl Recorder<'_> {
         let read = read
             .filter(|(_, input)| !plan.stored.contains_key(input))
             .and_then(|(id, input)| self.error((input, Some(id))));
-        let power = self.quantization.and_then(|quantization| Some(quantization.weights.get(&node.id)?.power));
-        let weights = power.filter(|power| power.signal > 0.0).map(|power| power.noise / power.signal);
+        let power = |(slot, _)| Some(self.quantization?.weights_in(plan, node.id, slot)?.power);
+        let weights = plan
+            .weight_forms(node.id)
+            .filter_map(power)
+            .filter(|power| power.signal > 0.0)
+            .map(|power| power.noise / power.signal);
         let own: f64 = error.into_iter().chain(read).map(|error| error.own / error.signal).chain(weights).sum();
         let is_absorbed = node.input(0).is_some_and(|input| plan.absorbed.contains_key(&input));
         let quantize = &self.optimized.settings.quantize;
@@ -135,14 +142,14 @@ impl Recorder<'_> {
                     )
                 }
             }
-            Stored::Weights(id) => {
-                let Layer { form, weight, .. } = &plan.layers[&id];
+            Stored::Weights(id, slot) => {
+                let ((_, form), weight) = (plan.weight_forms(id).find(|(own, _)| *own == slot)?, &node?.input(slot)?);
                 let reason = match plan.pins.get(weight) {
                     Some(pin) => format!("override {}", pin.index + 1),
                     None if form.saturates => "target rule: pairs fit 16 bits".to_owned(),
                     None => plan.nodes[&id].reason.clone(),
                 };
-                let weights = quantization.map(|solved| &solved.weights[&id]);
+                let weights = quantization.and_then(|solved| solved.weights_in(plan, id, slot));
                 TensorRecord {
                     range: weights.map(|weights| weights.range),
                     scale: weights.map(|weights| weights.scales()),

@@ -120,7 +120,8 @@ impl<'a> Finder<'a> {
         let linear = network.linear(node).filter(|linear| !linear.is_transposed())?;
         let weight = node.input(linear.weight_slot)?;
         let was_quantized = node.domain == crate::ir::TFLITE_DOMAIN && tflite::quantization(&network[weight]).is_some();
-        (!plan.pins.contains_key(&weight) && !was_quantized && self.wiring.readers(weight).len() == 1).then_some(linear)
+        let readers = network.with_transposes(weight).flat_map(|weight| self.wiring.readers(weight));
+        (!plan.pins.contains_key(&weight) && !was_quantized && readers.count() == 1).then_some(linear)
     }
 
     fn visit(&mut self, node: &'a Node) {

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{Results, Translator, is_set};
 use crate::ir::Attribute::Int;
-use crate::ir::{Node, ValueId};
+use crate::ir::{Node, ROUNDS_STATE, ValueId};
 use crate::tensor::{DType, Tensor};
 
 /// The spectrum is a matrix product, whose size grows with the square of this.
@@ -68,7 +68,10 @@ impl Translator {
         let swap_batch =
             |this: &mut Self, x| if is_set(node, "time_major") { x } else { this.transposed(x, &[1, 0, 2]) };
         let steps = swap_batch(self, x);
-        let states = self.with("LSTM", &[steps, weights, recurrent, biases], &[("hidden_size", Int(cells))]);
+        let own =
+            ["cell_clip", ROUNDS_STATE].into_iter().filter_map(|name| Some((name, node.attribute(name)?.clone())));
+        let attributes = own.chain([("hidden_size", Int(cells))]).collect_vec();
+        let states = self.with("LSTM", &[steps, weights, recurrent, biases], &attributes);
         let states = self.listed("Squeeze", states, &[1]);
         Some(swap_batch(self, states))
     }

@@ -16,11 +16,13 @@ use crate::tensor::Tensor;
 
 /// Whether [`recur`] can run the node: it must have no peepholes, clipping or unusual activations.
 pub fn is_usual(network: &Network, node: &Node) -> bool {
-    let known = ["hidden_size", "direction", "layout", "linear_before_reset", "cell_clip", ROUNDS_STATE];
+    let known = ["hidden_size", "direction", "layout", "linear_before_reset"];
     let is_known = |name: &str| known.contains(&name) || (name == "input_forget" && node.int(name) == Some(0));
+    let mut node = node.clone();
+    node.attributes.retain(|(name, _)| name != "cell_clip" && name != ROUNDS_STATE);
     // rten loads a node that spells out the defaults, and no other. It would ignore the sequence lengths.
     (node.input(7).is_none() && node.attributes.iter().all(|(name, _)| is_known(name)))
-        || Foreign::new(node, &network.opsets).is_ok()
+        || Foreign::new(&node, &network.opsets).is_ok()
 }
 
 /// The weights and bias of one or more gates, for one direction.

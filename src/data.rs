@@ -258,6 +258,15 @@ fn open_reader(source: &Source, table: &str, entries: &[Entry]) -> Result<Box<dy
     })
 }
 
+/// Whether a preprocessor's file describes features of sound that can be computed.
+#[cfg_attr(not(feature = "audio"), expect(unused_variables))]
+pub fn is_sound_preprocessor(path: &std::path::Path) -> bool {
+    cfg_select! {
+        feature = "audio" => features::Extractor::read(path).is_ok(),
+        _ => false,
+    }
+}
+
 /// Does `count` jobs on all threads. The error is the first in order, whatever the threads did.
 fn in_parallel<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
     let mut done = Vec::with_capacity(count);

@@ -3,6 +3,7 @@
 //! It states only what the network or a file beside it says. The rest is left blank, for the user to fill in.
 
 mod preprocessing;
+mod sequences;
 mod side_files;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,9 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::data::blanks::{BLANK, PIXEL_SCALES, hint};
-use crate::data::{Entry, Geometry, Preprocessing, Role, Size};
+use crate::data::{Entry, Geometry, Preprocessing, Role, Size, States};
 use crate::error::Result;
+use crate::format;
 use crate::ir::{Format, Network};
 use preprocessing::Described;
 
@@ -33,20 +35,23 @@ pub fn starter(network: &Network, file: &Path, folder: &Path) -> Result<Starter>
         way.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")
     };
     let mut samples = Table::default();
-    if takes_text(&entry, file) {
-        samples.text(&entry, side_files::find(file, "tokenizer.json").as_deref().map(seen));
-    } else if let Some(geometry) = image_geometry(&entry) {
-        match preprocessing::describe(network, file, &geometry)? {
-            Described::Image(known, path) => samples.images(&entry, &geometry, &known, path.as_deref().map(seen)),
-            // A spectrogram has the shape of a grey image, so a shape alone tells only colour images.
-            Described::Nothing if geometry.channels == 3 && geometry.has_fixed_channels => {
-                samples.images(&entry, &geometry, &Preprocessing::default(), None);
-            }
-            Described::Nothing if geometry.size[0] == geometry.size[1] => samples.arrays_or_images(&entry, &geometry),
-            Described::Nothing | Described::NoImage => samples.arrays(&entry),
-        }
+    let states = sequences::states(network);
+    if sequences::follows_encoder(&entry) {
+        samples.decoder(file, &seen)?;
     } else {
-        samples.arrays(&entry);
+        let mut unfed = entry.clone();
+        states.iter().rev().for_each(|(position, _)| _ = unfed.inputs.remove(*position));
+        samples.describe(network, &unfed, file, &seen)?;
+    }
+    let samples_note = match states.is_empty() {
+        true => "A hundred or so samples like those that the network will meet.",
+        false => "Some recordings like those that the network will meet. Each file is one sequence, without the state.",
+    };
+    for (position, output) in states {
+        samples
+            .lines
+            .push(format!("\n{}", commented("[[state]]", "by name and shape; remove it if it is not fed back")));
+        samples.lines.push(format!("input = {}\noutput = {}", written(&entry.inputs[position].name), written(output)));
     }
 
     let extension = if network.format == Format::Onnx { "onnx" } else { "tflite" };
@@ -55,12 +60,19 @@ pub fn starter(network: &Network, file: &Path, folder: &Path) -> Result<Starter>
     let inputs = entry.inputs.iter().take(8).map(|input| format!("{} {}", input.name, input.described())).join(", ");
     let inputs = comment(&format!("Inputs: {inputs}{}", if entry.inputs.len() > 8 { ", ..." } else { "" }));
     let (lines, effort) = (samples.lines.join("\n"), commented("effort = \"balanced\"", "fast, balanced or best"));
+    let four_bits = match States::find(network, &[])?.is_cache {
+        true => format!(
+            "\n{}\n# granularity = \"block\"",
+            commented("# weight-bits = 4", "with the next line, a smaller file")
+        ),
+        false => String::new(),
+    };
     let text = format!(
         "# Fill in each \"{BLANK}\" before `quantline run`. `quantline plan` works already.\n\
          # Paths are relative to this file.\n\n\
          [network]\npath = {path}\n{inputs}\n\n\
-         # A hundred or so samples like those that the network will meet.\n[[calibration]]\n{lines}\n\n\
-         [quantize]\n{effort}\n\n\
+         # {samples_note}\n[[calibration]]\n{lines}\n\n\
+         [quantize]\n{effort}{four_bits}\n\n\
          [export]\npath = {export}\n# report = \"out/report.html\"\n"
     );
     Ok(Starter { text, blanks: samples.blanks })
@@ -105,6 +117,53 @@ impl Table {
             Some(value) => self.set(key, value, note),
             None => self.blank(key),
         }
+    }
+
+    /// The keys for what an entry takes. `seen` gives a path as the pipeline file sees it.
+    fn describe(
+        &mut self,
+        network: &Network,
+        entry: &Entry,
+        file: &Path,
+        seen: &dyn Fn(&Path) -> String,
+    ) -> Result<()> {
+        if takes_text(entry, file) {
+            self.text(entry, side_files::find(file, "tokenizer.json").as_deref().map(seen));
+        } else if let Some(preprocessor) = sequences::sound_preprocessor(file) {
+            self.blank("audio");
+            self.set("preprocessor", seen(&preprocessor), "found beside the network");
+        } else if let Some(geometry) = image_geometry(entry) {
+            match preprocessing::describe(network, file, &geometry)? {
+                Described::Image(known, path) => self.images(entry, &geometry, &known, path.as_deref().map(seen)),
+                // A spectrogram has the shape of a grey image, so a shape alone tells only colour images.
+                Described::Nothing if geometry.channels == 3 && geometry.has_fixed_channels => {
+                    self.images(entry, &geometry, &Preprocessing::default(), None);
+                }
+                Described::Nothing if geometry.size[0] == geometry.size[1] => self.arrays_or_images(entry, &geometry),
+                Described::Nothing | Described::NoImage => self.arrays(entry),
+            }
+        } else {
+            self.arrays(entry);
+        }
+        Ok(())
+    }
+
+    /// A decoder's samples are those of its encoder.
+    fn decoder(&mut self, file: &Path, seen: &dyn Fn(&Path) -> String) -> Result<()> {
+        let encoder = sequences::encoder_beside(file);
+        match &encoder {
+            Some(path) => {
+                let (network, _) = format::load_with_files(path)?;
+                self.describe(&network, &Entry::all(&network)[0], path, seen)?;
+            }
+            None => {
+                self.lines.push(comment("The encoder's samples. `audio`, `images` or `text` can replace `arrays`."));
+                self.blank("arrays");
+            }
+        }
+        self.set_or_blank("encoder", encoder.as_deref().map(seen), "found beside the network");
+        self.set_or_blank("prompt", sequences::prompt(file), "from the generation settings beside the network");
+        Ok(())
     }
 
     fn text(&mut self, entry: &Entry, tokenizer: Option<String>) {

@@ -1,6 +1,7 @@
 //! What the tests of every source kind share, and the tests of what the kinds have in common.
 
 mod arrays;
+mod audio;
 mod images;
 mod manifest;
 mod text;

@@ -151,3 +151,29 @@ fn tflite_metadata_says_whether_an_input_is_an_image() {
         assert_eq!(samples(&network, &[]), expected);
     }
 }
+
+#[test]
+fn a_state_is_told_by_its_name_or_by_a_shape_of_its_own() {
+    let states = |text: &str| {
+        let network = crate::passes::sketch::sketch(17, text);
+        sequences::states(&network).iter().map(|(input, output)| format!("{input} {output}")).join(", ")
+    };
+    let two = |[h, c, next_h, next_c]: [&str; 4]| {
+        states(&format!(
+            "input x 1,4; input {h} 1,4; input {c} 1,4; y = Neg x; {next_h} = Neg {h}; {next_c} = Neg {c}; return y {next_c} {next_h}"
+        ))
+    };
+    assert_eq!(two(["h0", "c0", "hn", "cn"]), "1 hn, 2 cn");
+    assert_eq!(two(["state", "cache_in", "stateN", "next_cache"]), "1 stateN, 2 next_cache");
+    assert_eq!(two(["r1i", "r2i", "r1o", "r2o"]), "1 r1o, 2 r2o");
+    assert_eq!(two(["left", "right", "flow", "occlusion"]), "");
+    assert_eq!(states("input x 1,4; input s 2,8; y = Neg x; t = Neg s; return y t"), "1 t");
+    assert_eq!(states("input image 1,3; input depth 1,1; dense = Neg depth; return dense"), "");
+}
+
+#[test]
+fn a_decoder_without_its_encoder_leaves_that_blank() {
+    let decoder = network(I64, &["input_ids", "encoder_hidden_states"], &[1, OPEN]);
+    let open_language = r#"{"decoder_start_token_id": 5, "forced_decoder_ids": [[1, null]]}"#;
+    assert_eq!(samples(&decoder, &[("generation_config.json", open_language)]), "arrays = ?; encoder = ?; prompt = ?");
+}

@@ -88,7 +88,7 @@ fn a_sequence_stays_on_one_side_of_the_split() {
 fn an_error_that_builds_up_in_the_state_is_seen() {
     let ((network, states), settings) = (accumulator(1.0), Settings::default());
     let steps = unroll(&runnable(&network), &states, &over(&streams(2, 200))).unwrap();
-    let run = SampleRun { samples: steps, ..over(&Given(Vec::new())) };
+    let run = over(&steps);
     let (reference, rules) = (Reference::new(runnable(&network)), rules(&network, &settings, &states).unwrap());
     let judge = Judge::new(reference, Padding::default(), states, rules, &settings.accuracy, &run).unwrap();
     // A single step of this network is 40 dB from the float one's.

@@ -8,6 +8,7 @@ pub mod disk;
 use std::fs::{self, File};
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -19,6 +20,9 @@ use disk::Temporary;
 const ENTRY_EXTENSION: &str = "qlcache";
 /// No run takes this long to write an entry, so an older partial one was left by a kill.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+
+/// The file that holds this code, where that is a library in another program.
+pub static LIBRARY: OnceLock<PathBuf> = OnceLock::new();
 
 /// A folder of results, or nothing at all.
 pub struct Cache(Option<Store>);
@@ -44,7 +48,11 @@ impl Cache {
 
     /// Keeps at most `limit` bytes in `folder`, dropping what was used longest ago.
     pub fn open(folder: &Path, limit: u64) -> Self {
-        let build = std::env::current_exe().ok().and_then(|program| disk::hash_files(&[program]).ok());
+        let build = LIBRARY
+            .get()
+            .cloned()
+            .or_else(|| std::env::current_exe().ok())
+            .and_then(|program| disk::hash_files(&[program]).ok());
         Self(build.map(|build| Store { folder: folder.to_owned(), limit, build }))
     }
 

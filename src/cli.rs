@@ -1,11 +1,15 @@
 //! The command-line program: the only code that prints, and its exit codes.
 
 mod arguments;
+mod compare;
+pub mod embedded;
 mod inspect;
 mod pipelines;
+mod signals;
 mod summary;
 mod terminal;
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -32,13 +36,18 @@ enum Status {
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
-    let Arguments { command, options } = Arguments::parse();
+    ExitCode::from(run(std::env::args_os()))
+}
+
+/// Runs a command line, whose first word is the program's name, and returns its exit code.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let Arguments { command, options } = Arguments::parse_from(arguments);
     exec::hide_caught_panics();
     let status = execute(command, &options).unwrap_or_else(|error| {
         terminal::complain(&error);
         Status::Failed
     });
-    ExitCode::from(status as u8)
+    status as u8
 }
 
 fn execute(command: Command, options: &Options) -> Result<Status> {
@@ -63,6 +72,7 @@ fn execute(command: Command, options: &Options) -> Result<Status> {
             }?;
             return Ok(status);
         }
+        Command::Compare { pipelines, markdown } => return compare::compare(&pipelines, markdown, options),
         Command::Plan { file, sets, detail } => {
             let record = pipeline::plan(&Pipeline::load(&file, &sets.sets)?)?;
             match options.json {

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::settings::Settings;
 use document::Document;
 pub use document::schema;
+use layer::Layer;
 use stack::{Origins, Stack};
 pub use starter::starter;
 
@@ -44,10 +45,39 @@ impl Pipeline {
     ///
     /// The network's file must exist. The samples' files need not.
     pub fn load(file: &Path, sets: &[String]) -> Result<Self> {
-        let mut stack = Stack::of_file(file)?;
+        let mut stack = Stack::of_layers(Layer::chain(file)?);
         for set in sets {
             stack.set(set)?;
         }
+        Self::of_stack(file, stack)
+    }
+
+    /// As [`Self::load`], with a program's `settings`, in TOML, as the last layer.
+    pub fn load_with(file: &Path, settings: &str) -> Result<Self> {
+        let layers = Layer::chain(file)?.into_iter().chain([Layer::of_settings(settings)?]);
+        Self::of_stack(file, Stack::of_layers(layers.collect()))
+    }
+
+    /// A pipeline that has no file, and so is not for writing.
+    pub fn of_network(network: &Path, settings: &str) -> Result<Self> {
+        let (mut document, origins) = Stack::of_layers(vec![Layer::of_settings(settings)?]).finish()?;
+        let export = &document.export;
+        let has_export =
+            [&export.path, &export.snapshot, &export.recipe, &export.report].iter().any(|path| path.is_some());
+        if let Some(key) = has_export.then_some("export").or(document.network.path.is_some().then_some("network")) {
+            let error = Error::new(format!("`{key}` applies only to a pipeline file"));
+            return Err(origins.locate(error.with_help("save the result, or use `quantline.run`").at_key(key)));
+        }
+        (document.network.path, document.export.path) = (Some(network.to_owned()), Some("quantized".into()));
+        Self::resolve(network, document, &origins).map_err(|error| origins.locate(error))
+    }
+
+    /// Keeps errors from pointing at a list of tables that something else has replaced.
+    pub fn forget_place(&mut self, list: &str) {
+        self.origins.forget(list);
+    }
+
+    fn of_stack(file: &Path, stack: Stack) -> Result<Self> {
         let (document, origins) = stack.finish()?;
         Self::resolve(file, document, &origins).map_err(|error| origins.locate(error))
     }

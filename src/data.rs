@@ -46,7 +46,9 @@ use crate::error::{Result, bail};
 use crate::ir::{GraphId, Network};
 use crate::sample::{Place, Sample, Samples};
 use crate::tensor::Tensor;
-pub use entry::{Entry, conform};
+#[cfg(any(test, fuzzing))]
+pub use entry::conform;
+pub use entry::{Entry, conform_step};
 pub use files::{has_extension, open as open_file, read_text, relative_to};
 pub use geometry::Geometry;
 pub use given::Given;
@@ -97,6 +99,22 @@ struct Identity {
     batch: usize,
 }
 
+/// The hash of a set of samples.
+#[derive(Default)]
+pub struct Digest(blake3::Hasher);
+
+impl Digest {
+    /// `step` is the sample's position in its sequence.
+    pub fn add(&mut self, step: usize, content: &[u8; 32], recipe: &[u8; 32], label: Option<i64>) {
+        self.0.update(content).update(recipe).update(&label.unwrap_or(-1).to_le_bytes());
+        self.0.update(&[1][..usize::from(step > 0)]);
+    }
+
+    pub fn finish(&self) -> blake3::Hash {
+        self.0.finalize()
+    }
+}
+
 #[derive(Clone, Copy)]
 struct RowId {
     source: usize,
@@ -135,10 +153,9 @@ impl Dataset {
             readers.push((kind, reader));
         }
         sequences.sort_by(|a, b| a.iter().map(|row| &row.0).cmp(b.iter().map(|row| &row.0)));
-        let mut digest = blake3::Hasher::new();
+        let mut digest = Digest::default();
         for (step, (identity, _)) in sequences.iter().flat_map(|rows| rows.iter().enumerate()) {
-            digest.update(&identity.content).update(&identity.recipe);
-            digest.update(&identity.label.unwrap_or(-1).to_le_bytes()).update(&[1][..usize::from(step > 0)]);
+            digest.add(step, &identity.content, &identity.recipe, identity.label);
         }
         let place = |step: usize, id: &RowId| match sources[id.source].prompt {
             Some(_) => Place::Prompt(DECODED_TOKENS),
@@ -153,7 +170,7 @@ impl Dataset {
             batches.into_iter().map(|ids| (place(0, &ids[0]), ids)).collect()
         };
         let files = readers.iter().flat_map(|(_, reader)| reader.files()).sorted().dedup().collect();
-        Ok(Self { key: key.into(), entries, initial_states, readers, samples, files, digest: digest.finalize() })
+        Ok(Self { key: key.into(), entries, initial_states, readers, samples, files, digest: digest.finish() })
     }
 
     /// Every file that it reads.
@@ -173,9 +190,7 @@ impl Dataset {
         let rows: Vec<Sample> = ids.iter().map(read).try_collect()?;
         let stacked = batch::stack(entry::of(&self.entries, &rows[0]), rows);
         let mut sample = stacked.map_err(|error| error.at_key(blamed(&ids[0])))?;
-        for (_, position, zeros) in self.initial_states.iter().filter(|(graph, ..)| *graph == sample.graph) {
-            sample.inputs.insert(*position, zeros.clone());
-        }
+        state::start(&self.initial_states, &mut sample);
         Ok(sample)
     }
 }

@@ -91,7 +91,8 @@ fn quantize(network: Network) {
     settings.quantize.effort = Effort::Best;
     for calibration in [None].into_iter().chain(sample.as_ref().map(|sample| Some(sample as &dyn Samples))) {
         settings.refine.strategy = calibration.is_none().then_some(Strategy::Static);
-        let context = Context { calibration, evaluation: None, cache: &Cache::disabled(), progress: &Unwatched };
+        let context =
+            Context { calibration, evaluation: None, metric: None, cache: &Cache::disabled(), progress: &Unwatched };
         _ = stages::optimize(network.clone(), &settings)
             .and_then(|optimized| stages::quantize(&stages::refine(optimized, context)?))
             .and_then(|artifact| format::encode(&artifact.network, "side"));

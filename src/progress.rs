@@ -10,6 +10,9 @@ pub trait Progress: Sync {
     /// One step of the current task is done.
     fn step(&self) {}
 
+    /// A line for a log: what an attempt of the search for precision has reached.
+    fn log(&self, _line: &str) {}
+
     /// Asked after each step. Once it is true, the work ends with [`ErrorKind::Cancelled`].
     fn is_cancelled(&self) -> bool {
         false
@@ -24,6 +27,11 @@ impl Progress for Unwatched {}
 /// Reports a step, and fails if the caller has cancelled.
 pub fn step(progress: &dyn Progress) -> Result<()> {
     progress.step();
+    go_on(progress)
+}
+
+/// Fails if the caller has cancelled.
+pub fn go_on(progress: &dyn Progress) -> Result<()> {
     if progress.is_cancelled() {
         Err(Error::new("the work was cancelled").of_kind(ErrorKind::Cancelled))
     } else {

@@ -20,7 +20,7 @@ use crate::scheme::{Params, Range};
 use crate::settings::{InputId, Override, Settings};
 use crate::stages::{self, Artifact, Context, Optimized};
 use crate::tensor::{Element, Tensor};
-use crate::{data, output};
+use crate::{data, output, unroll};
 pub use network::{Attribute, Network, NetworkBuilder, TensorId};
 use spool::Spool;
 
@@ -75,19 +75,25 @@ impl Quantizer {
     /// Its shapes and values are checked now. Samples run later, many at a time on all threads. If the network fails on
     /// one, that later call returns the error and removes that sample alone, so it can be made again.
     pub fn refine(&mut self, inputs: impl IntoIterator<Item = Input>) -> Result<()> {
-        let sample = self.sample(format!("of refine call {}", self.calibration.added + 1), inputs)?;
-        self.calibration.add(sample)
+        let name = format!("of refine call {}", self.calibration.added + 1);
+        self.calibration.add([step(&self.optimized, name, inputs)].into_iter())
+    }
+
+    /// Adds one calibration sequence for a network with a [state](Settings::states). Each step feeds every input but
+    /// the state, which starts at zero.
+    pub fn refine_sequence(&mut self, steps: impl IntoIterator<Item: IntoIterator<Item = Input>>) -> Result<()> {
+        add_sequence(&self.optimized, &mut self.calibration, "refine", steps)
+    }
+
+    /// Adds one evaluation sequence, as [`Self::refine_sequence`] does.
+    pub fn evaluate_sequence(&mut self, steps: impl IntoIterator<Item: IntoIterator<Item = Input>>) -> Result<()> {
+        add_sequence(&self.optimized, &mut self.evaluation, "evaluate", steps)
     }
 
     /// Adds one evaluation sample, with its class if that is known. Without any, some calibration samples are held out.
     pub fn evaluate(&mut self, inputs: impl IntoIterator<Item = Input>, label: Option<usize>) -> Result<()> {
-        let sample = self.sample(format!("of evaluate call {}", self.evaluation.added + 1), inputs)?;
-        self.evaluation.add(Sample { label: label.map(|label| label as i64), ..sample })
-    }
-
-    fn sample(&self, name: String, inputs: impl IntoIterator<Item = Input>) -> Result<Sample> {
-        let inputs = inputs.into_iter().map(|Input(id, tensor)| (id, tensor)).collect();
-        data::conform(&self.optimized.network, name, inputs).map_err(|error| error.of_kind(ErrorKind::Samples))
+        let (hash, sample) = step(&self.optimized, format!("of evaluate call {}", self.evaluation.added + 1), inputs)?;
+        self.evaluation.add([Ok((hash, Sample { label: label.map(|label| label as i64), ..sample }))].into_iter())
     }
 
     /// A tensor's range: its override, or else the least and greatest value on the samples so far, or,
@@ -124,7 +130,8 @@ impl Quantizer {
         let [calibration, evaluation] = [&self.calibration, &self.evaluation].map(|spool| spool.view(0));
         let [calibration, evaluation] =
             [&calibration, &evaluation].map(|view| view.as_ref().map(|view| view as &dyn Samples));
-        let context = Context { calibration, evaluation, cache: &Cache::disabled(), progress: &*self.progress };
+        let context =
+            Context { calibration, evaluation, metric: None, cache: &Cache::disabled(), progress: &*self.progress };
         stages::quantize(&stages::refine(self.optimized.clone(), context)?)
     }
 
@@ -132,7 +139,11 @@ impl Quantizer {
         if let Some(samples) = self.calibration.view(self.extents.1) {
             let float = Runnable::new(&self.optimized.network, &Cut::default())
                 .map_err(|error| error.of_kind(ErrorKind::Network))?;
-            let run = SampleRun { task: "Calibrating", samples: Subset::whole(&samples), progress: &*self.progress };
+            let mut run =
+                SampleRun { task: "Calibrating", samples: Subset::whole(&samples), progress: &*self.progress };
+            if self.optimized.states.are_named() {
+                run.samples = unroll::unroll(&float, &self.optimized.states, &run)?;
+            }
             self.extents.0.merge(&Statistics::collect(&float, &Wanted::default(), &run, &|_, _| ())?);
         }
         self.extents.1 = self.calibration.added;
@@ -169,6 +180,30 @@ impl Quantizer {
         }
         error
     }
+}
+
+fn step(
+    optimized: &Optimized,
+    name: String,
+    inputs: impl IntoIterator<Item = Input>,
+) -> Result<(blake3::Hash, Sample)> {
+    let inputs = inputs.into_iter().map(|Input(id, tensor)| (id, tensor)).collect();
+    data::conform_step(&optimized.network, &optimized.states, name, inputs)
+        .map_err(|error| error.of_kind(ErrorKind::Samples))
+}
+
+fn add_sequence(
+    optimized: &Optimized,
+    spool: &mut Spool,
+    verb: &str,
+    steps: impl IntoIterator<Item: IntoIterator<Item = Input>>,
+) -> Result<()> {
+    if !optimized.states.are_named() {
+        return Err(Error::new("a sequence needs a state").with_help("name it in `Settings::states`").at_key("state"));
+    }
+    let call = spool.added + 1;
+    let name = |index| format!("of {verb} call {call}, step {index}");
+    spool.add(steps.into_iter().enumerate().map(|(index, inputs)| step(optimized, name(index), inputs)))
 }
 
 impl Quantized {

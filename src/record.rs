@@ -40,6 +40,8 @@ pub struct Record {
     pub padding_mask: Option<String>,
     /// `None` where there were not two samples to measure on.
     pub accuracy: Option<Accuracy>,
+    /// What the user's own metric gives.
+    pub scores: Option<Scores>,
     /// Precision that the search raised.
     pub raised: Vec<Raised>,
     /// The overrides that would remove the most error.
@@ -48,6 +50,14 @@ pub struct Record {
     pub shortfall: Option<Shortfall>,
     /// Anything else that the user should know, a sentence each.
     pub notes: Vec<String>,
+}
+
+/// The user's own metric, of the float and the quantized network.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Scores {
+    pub float: f64,
+    pub quantized: f64,
+    pub samples: usize,
 }
 
 /// What a run read, and the network that it made.

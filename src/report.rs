@@ -1,5 +1,6 @@
-//! A run's record as text for people: the snapshot, the difference of two, and the HTML page.
+//! A run's record as text for people: the snapshot, the difference of two, a table of several, and the HTML page.
 
+pub mod comparison;
 pub mod diff;
 pub mod html;
 pub mod snapshot;

@@ -1,11 +1,13 @@
 //! Chooses each node's precision: the fastest plan whose measured accuracy meets every criterion.
 
+mod allowance;
 mod choices;
 mod min_cut;
 #[cfg(test)]
 mod tests;
 
 use crate::error::Result;
+pub use allowance::Allowance;
 pub use choices::{Choice, Choices, Situation, rounders};
 
 /// Each attempt costs as much as the first did, and is another look at the same samples.
@@ -34,6 +36,7 @@ pub struct Trial<T> {
 pub fn raise<T>(
     choices: &Choices<'_>,
     first: Trial<T>,
+    allowance: &mut Allowance,
     mut attempt: impl FnMut(Choice) -> Result<Trial<T>>,
 ) -> Result<Trial<T>> {
     let mut missed = first.choice.clone();
@@ -56,7 +59,8 @@ pub fn raise<T>(
         if choice.error >= missed.error || has_met && choice.cost > (1.0 - LEAST_SAVING) * best.choice.cost {
             break;
         }
-        let trial = attempt(choice)?;
+        let Some(is_last) = allowance.take(!has_met) else { break };
+        let trial = attempt(if is_last && !has_met { choices.within(0.0) } else { choice })?;
         latest = (trial.choice.error, trial.margin_db);
         if trial.margin_db < 0.0 {
             (missed, misses) = (trial.choice.clone(), misses + 1.0);

@@ -7,6 +7,7 @@ mod record;
 mod refine;
 mod sensitive;
 mod speed;
+mod task_metric;
 
 use std::collections::BTreeMap;
 
@@ -30,6 +31,7 @@ use crate::{format, lower, passes};
 pub use quantize::quantize;
 pub use record::dotted_keys;
 pub use refine::refine;
+pub use task_metric::{Scorer, TaskMetric};
 
 /// The first opset with a scale per channel.
 const PER_CHANNEL_OPSET: i64 = 13;
@@ -39,6 +41,7 @@ const PER_CHANNEL_OPSET: i64 = 13;
 pub struct Context<'a> {
     pub calibration: Option<&'a dyn Samples>,
     pub evaluation: Option<&'a dyn Samples>,
+    pub metric: Option<TaskMetric<'a>>,
     pub cache: &'a Cache,
     pub progress: &'a dyn Progress,
 }
@@ -54,7 +57,7 @@ pub struct Optimized {
     rewrites: Vec<Rewrite>,
     /// The target's kernel times.
     tables: Vec<Table>,
-    states: States,
+    pub states: States,
     /// How each output is judged.
     rules: BTreeMap<ValueId, Rule>,
 }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+pub const CACHE_LIMIT_MIB: u64 = 2048;
+
 /// Quantizes ONNX and TFLite networks as a pipeline file says, and records the result for review.
 #[derive(Parser)]
 #[command(name = "quantline", version, args_override_self = true, max_term_width = 110)]
@@ -39,7 +41,7 @@ pub struct Options {
     #[arg(long, global = true, value_name = "FOLDER", value_hint = ValueHint::DirPath)]
     pub cache_dir: Option<PathBuf>,
     /// The most that the cache keeps, in mebibytes
-    #[arg(long, global = true, value_name = "MIB", default_value_t = 2048)]
+    #[arg(long, global = true, value_name = "MIB", default_value_t = CACHE_LIMIT_MIB)]
     pub cache_limit_mib: u64,
     /// Keep off AVX-512, to try another CPU's kernels
     #[arg(long, global = true, hide = true, requires = "no_cache")]
@@ -135,6 +137,20 @@ Examples:
         markdown: bool,
         #[command(flatten)]
         detail: Detail,
+    },
+    /// Put pipelines or snapshots side by side: size, accuracy and estimated speed
+    #[command(mut_arg("files", |files| files.help("Pipeline files or snapshots")), after_help = "\
+A pipeline without an up-to-date snapshot is run first. Nothing is written.
+
+Examples:
+  quantline compare int8.toml int4.toml float16.toml
+  quantline compare *.snap --markdown")]
+    Compare {
+        #[command(flatten)]
+        pipelines: Pipelines,
+        /// Print Markdown, for a pull request
+        #[arg(long, conflicts_with = "json")]
+        markdown: bool,
     },
     /// Show a network's inputs, outputs, operators, sizes and quantization parameters
     #[command(after_help = "\

@@ -1,23 +1,21 @@
 //! The `run`, `build` and `check` commands: each pipeline in turn, whatever became of the one before.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use miette::Diagnostic;
 use serde_json::{Value, json};
 
 use super::arguments::{Options, Pipelines};
 use super::terminal::{self, Bar, print, print_json};
-use super::{Status, summary};
-use crate::cache::{Cache, disk};
+use super::{Status, signals, summary};
+use crate::cache::Cache;
 use crate::config::Pipeline;
 use crate::error::{Error, Result};
-use crate::pipeline::{self, Mode, Outcome, Verdict};
+use crate::pipeline::{self, Caller, Mode, Outcome, Verdict};
 use crate::report::words::counted;
 
 pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Result<Status> {
-    // Where a signal is ignored, as under nohup, this fails and the long stages stay immune to it.
-    let _ = ctrlc::try_set_handler(interrupted);
-    let before_writing = || drop(ctrlc::set_handler(interrupted));
+    signals::end_on_interrupt();
     let cache = if matches!(mode, Mode::Run | Mode::Check) { open_cache(options) } else { Cache::disabled() };
     let (mut statuses, mut documents, mut done) = (Vec::new(), Vec::new(), Vec::new());
     for file in &arguments.files {
@@ -25,7 +23,7 @@ pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Re
             if matches!(mode, Mode::Run | Mode::Build) {
                 pipeline::refuse_shared_outputs(&pipeline, &done)?;
             }
-            Ok((pipeline::interpret(&pipeline, mode, &cache, &Bar::new(), before_writing)?, pipeline))
+            Ok((interpret(&pipeline, mode, &cache)?, pipeline))
         });
         let (outcome, pipeline) = match result {
             Ok(interpreted) => interpreted,
@@ -47,8 +45,7 @@ pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Re
         if let Some(error) = outcome.verdict.fault() {
             terminal::complain(error);
         }
-        let is_done = matches!(outcome.verdict, Verdict::Written { .. } | Verdict::Built { .. } | Verdict::Matches);
-        statuses.push(if is_done { Status::Done } else { Status::Finding });
+        statuses.push(if outcome.verdict.is_done() { Status::Done } else { Status::Finding });
         done.push(pipeline);
     }
     if options.json {
@@ -60,17 +57,20 @@ pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Re
     Ok(statuses.into_iter().max().unwrap_or(Status::Done))
 }
 
-fn interrupted() {
-    const ENDED_BY_CTRL_C: i32 = 130;
-    disk::clean_up_and_exit(ENDED_BY_CTRL_C)
+pub fn interpret(pipeline: &Pipeline, mode: Mode, cache: &Cache) -> Result<Outcome> {
+    signals::blame_bus_errors_on(&pipeline.network);
+    let bar = Bar::new(&pipeline.file);
+    pipeline::interpret(pipeline, mode, &Caller { before_writing: signals::before_writing, ..Caller::new(cache, &bar) })
 }
 
-fn open_cache(options: &Options) -> Cache {
-    let folder = options.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("quantline")));
-    match folder {
-        Some(folder) if !options.no_cache => Cache::open(&folder, options.cache_limit_mib.saturating_mul(1 << 20)),
-        _ => Cache::disabled(),
-    }
+pub fn open_cache(options: &Options) -> Cache {
+    if options.no_cache { Cache::disabled() } else { cache_in(options.cache_dir.clone(), options.cache_limit_mib) }
+}
+
+/// Without a `folder`, it is the user's own.
+pub fn cache_in(folder: Option<PathBuf>, limit_mib: u64) -> Cache {
+    let folder = folder.or_else(|| Some(dirs::cache_dir()?.join("quantline")));
+    folder.map_or_else(Cache::disabled, |folder| Cache::open(&folder, limit_mib.saturating_mul(1 << 20)))
 }
 
 fn text(path: &Path) -> Value {
@@ -81,11 +81,12 @@ fn error_json(error: &Error) -> Value {
     json!({ "message": error.to_string(), "help": error.help().map(|help| help.to_string()) })
 }
 
-fn outcome_json(file: &Path, pipeline: &Pipeline, outcome: &Outcome) -> Value {
+pub fn outcome_json(file: &Path, pipeline: &Pipeline, outcome: &Outcome) -> Value {
     let export = &pipeline.export;
     let (status, diff) = match &outcome.verdict {
         Verdict::Written { .. } => ("written", None),
         Verdict::Built { .. } => ("built", None),
+        Verdict::Measured => ("quantized", None),
         Verdict::Matches => ("matches", None),
         Verdict::Differs(diff, _) => ("differs", Some(diff)),
         Verdict::Unrecorded(_) => ("unrecorded", None),
@@ -110,6 +111,7 @@ fn outcome_json(file: &Path, pipeline: &Pipeline, outcome: &Outcome) -> Value {
         "speed": record.map(|record| &record.speeds),
         "padding_mask": record.map(|record| &record.padding_mask),
         "accuracy": record.map(|record| &record.accuracy),
+        "metric": record.map(|record| &record.scores),
         "float_nodes": floats.map(|node| json!({ "name": node.name, "op": node.op, "reason": node.reason })).collect::<Value>(),
         "raised": record.map(|record| &record.raised),
         "advice": record.map(|record| &record.advice),

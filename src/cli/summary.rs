@@ -75,6 +75,7 @@ pub fn outcome(file: &Path, pipeline: &Pipeline, outcome: &Outcome, limit: usize
             return heading(file, BAD, "the snapshot would change") + &diff.text(limit) + &advice;
         }
         Verdict::Refused(_) => sheet.text = heading(file, BAD, "refused, so nothing was written"),
+        Verdict::Measured => sheet.text = heading(file, GOOD, "quantized"),
         Verdict::Built { network_changed } => {
             sheet.text = heading(file, GOOD, "built from its recipe");
             sheet.add("network", fate(&export.path, network_changed));
@@ -111,6 +112,7 @@ fn add_findings(sheet: &mut Sheet, record: &Record) {
     let outputs = record.accuracy.iter().flat_map(Accuracy::worst_first);
     let figures = sheet.few(outputs.map(|output| format!("{}: {}", output.name, words::figures(output))));
     let padding = record.padding_mask.iter().map(|mask| format!("without the padding that `{mask}` marks"));
+    sheet.add("metric", record.scores.iter().map(words::scores));
     sheet.add("accuracy", figures.into_iter().chain([words::measured_on(record.accuracy.as_ref())]).chain(padding));
     sheet.add("speed", record.speeds.iter().map(words::speed));
     sheet.add("integer", [integer_share(record)]);

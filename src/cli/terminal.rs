@@ -2,7 +2,8 @@
 
 use std::io::{ErrorKind, Write};
 use std::path::Path;
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use anstyle::Style;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -32,6 +33,11 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 }
 
 pub fn complain(error: &Error) {
+    let _ = anstream::stderr().write_all(diagnostic(error).as_bytes());
+}
+
+/// An error with its place and its help, in colours.
+pub fn diagnostic(error: &Error) -> String {
     let render = |styles| {
         let theme = GraphicalTheme { styles, ..GraphicalTheme::unicode() };
         let mut text = String::new();
@@ -42,8 +48,7 @@ pub fn complain(error: &Error) {
     // Our colours cannot be told from escape sequences in a name, so a message with such a name goes without.
     let plain = render(ThemeStyles::none());
     let safe = printable_lines(&plain);
-    let text = if safe == plain { render(ThemeStyles::ansi()) } else { safe };
-    let _ = anstream::stderr().write_all(text.as_bytes());
+    if safe == plain { render(ThemeStyles::ansi()) } else { safe }
 }
 
 fn printable_lines(text: &str) -> String {
@@ -64,31 +69,45 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
     rows.iter().map(|row| format!("  {}\n", line(row).trim_end())).collect()
 }
 
-/// A progress bar on standard error, drawn only if that is a terminal, and cleared when dropped.
-pub struct Bar(ProgressBar);
+/// A progress bar on standard error, cleared when dropped. Where that is no terminal, it writes lines for a log.
+pub struct Bar {
+    bar: ProgressBar,
+    /// The pipeline's file, which starts each line.
+    name: String,
+    latest_line: Mutex<Instant>,
+}
 
 impl Bar {
-    pub fn new() -> Self {
+    pub fn new(file: &Path) -> Self {
         let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(100));
         }
-        Self(bar)
+        Self { bar, name: shown(file), latest_line: Mutex::new(Instant::now()) }
     }
 }
 
 impl Progress for Bar {
     fn begin(&self, task: &str, steps: usize) {
         let template = if steps == 0 { "{spinner} {msg}" } else { "{spinner} {msg} {bar:30.cyan/dim} {pos}/{len}" };
-        self.0.set_style(ProgressStyle::with_template(template).expect("a valid template").progress_chars("━╸─"));
-        self.0.update(|state| {
+        self.bar.set_style(ProgressStyle::with_template(template).expect("a valid template").progress_chars("━╸─"));
+        self.bar.update(|state| {
             state.set_pos(0);
             state.set_len(steps as u64);
         });
-        self.0.set_message(printable(task).into_owned());
+        self.bar.set_message(printable(task).into_owned());
     }
 
     fn step(&self) {
-        self.0.inc(1);
+        const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+        self.bar.inc(1);
+        if self.bar.is_hidden() && self.latest_line.lock().expect("no thread panicked").elapsed() > LONGEST_SILENCE {
+            self.log(&format!("{} {}/{}", self.bar.message(), self.bar.position(), self.bar.length().unwrap_or(0)));
+        }
+    }
+
+    fn log(&self, line: &str) {
+        *self.latest_line.lock().expect("no thread panicked") = Instant::now();
+        let _ = self.bar.suspend(|| writeln!(anstream::stderr(), "{QUIET}{}: {}{QUIET:#}", self.name, printable(line)));
     }
 }

@@ -90,7 +90,7 @@ impl<'a> Checker<'a> {
                     fault(format!("`{name}` cannot be {word:?}"), help)
                 })
             }
-            (Some(_), DeValue::String(string)) if string.contains(char::is_control) => {
+            (Some(_), DeValue::String(string)) if string.contains(char::is_control) && !names_part(key) => {
                 Err(fault(format!("`{name}` holds a control character"), BACKSLASH_HELP.into()))
             }
             (Some(_), DeValue::String(string)) if string.is_empty() => {
@@ -113,6 +113,11 @@ impl<'a> Checker<'a> {
             _ => Err(misfit(shown)),
         }
     }
+}
+
+/// Whether a key names a part of the network. Such a name may hold anything, while a tab in a path is a mistaken `\t`.
+fn names_part(key: &str) -> bool {
+    matches!(key.split('.').next(), Some("override" | "output" | "state"))
 }
 
 /// The shape, or that one of its choices, which takes this type of value.

@@ -52,7 +52,8 @@ impl Provider for Keys {
 }
 
 pub struct Layer {
-    pub path: PathBuf,
+    /// `None` for a program's own settings.
+    pub path: Option<PathBuf>,
     pub text: Text,
     pub table: Table,
     pub spans: Vec<Located>,
@@ -100,12 +101,25 @@ impl Layer {
 
     fn parse(path: &Path, content: String) -> Result<Self> {
         let folder = path.parent().map(Path::to_owned).unwrap_or_default();
-        let text = Text { name: path.display().to_string(), content, folder };
+        Self::of_text(Some(path.to_owned()), Text { name: path.display().to_string(), content, folder })
+    }
+
+    /// TOML that is in no file. Its paths are relative to the working folder.
+    pub fn of_settings(content: &str) -> Result<Self> {
+        let layer =
+            Self::of_text(None, Text { name: "settings".into(), content: content.into(), folder: PathBuf::new() })?;
+        if layer.table.contains_key("extends") {
+            return Err(Error::new("`extends` cannot be among the settings").with_help("write it in a pipeline file"));
+        }
+        Ok(layer)
+    }
+
+    fn of_text(path: Option<PathBuf>, text: Text) -> Result<Self> {
         let written = DeTable::parse(&text.content).map_err(|cause| syntax_error(&text, &cause))?;
         let mut checker = Checker::new(&text, 0);
         let table = checker.table("", &ROOT, written.get_ref())?;
         let Checker { spans, blanks, .. } = checker;
-        Ok(Self { path: path.to_owned(), text, table, spans, blanks })
+        Ok(Self { path, text, table, spans, blanks })
     }
 }
 

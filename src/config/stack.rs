@@ -36,12 +36,13 @@ pub struct Origins {
 }
 
 impl Stack {
-    pub fn of_file(file: &Path) -> Result<Self> {
+    /// The base comes first.
+    pub fn of_layers(layers: Vec<Layer>) -> Self {
         let mut figment = Figment::from(Serialized::defaults(Document::default()));
         let mut origins = Origins::default();
         let mut overrides_before = 0;
         let mut unfilled: Vec<String> = Vec::new();
-        for Layer { path, text, mut table, spans, blanks } in Layer::chain(file)? {
+        for Layer { path, text, mut table, spans, blanks } in layers {
             let overrides = table.remove_entry(OVERRIDE);
             let added = overrides.as_ref().and_then(|(_, list)| list.as_array()).map_or(0, Vec::len);
             for (key, _) in table.iter().filter(|(_, value)| value.is_array()) {
@@ -51,10 +52,10 @@ impl Stack {
             unfilled.extend(blanks);
             figment = figment.merge(Keys(table)).admerge(Keys(overrides.into_iter().collect()));
             origins.add(text, spans.into_iter().map(|(key, span)| (renumbered(key, overrides_before), span)));
-            origins.files.push(path);
+            origins.files.extend(path);
             overrides_before += added;
         }
-        Ok(Self { figment, origins, blanks: unfilled })
+        Self { figment, origins, blanks: unfilled }
     }
 
     /// Lays one `key=value` on top.
@@ -119,7 +120,7 @@ impl Origins {
         self.texts.push(text);
     }
 
-    fn forget(&mut self, list: &str) {
+    pub fn forget(&mut self, list: &str) {
         self.places.retain(|key, _| !is_within(key, list));
     }
 

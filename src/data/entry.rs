@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::role::Role;
 use super::source::Numbers;
-use super::state::head_size;
+use super::state::{self, States, head_size};
 use crate::error::{Error, Result, bail, nearest};
 use crate::format::tflite::signature_name;
 use crate::ir::{Dim, Format, Graph, GraphId, Network, ValueId, Wiring};
@@ -40,18 +40,32 @@ pub struct Input {
     is_additive_mask: bool,
 }
 
-/// Checks tensors against the entry whose inputs they name, and converts them to its types.
+#[cfg(any(test, fuzzing))]
 pub fn conform(network: &Network, name: String, inputs: Vec<(InputId, Tensor)>) -> Result<Sample> {
-    let entries = Entry::all(network);
+    Ok(conform_step(network, &States::default(), name, inputs)?.1)
+}
+
+/// Checks tensors against the entry whose inputs they name, converts them to its types, and adds the state's zeros.
+/// Also gives the hash by which a pipeline would order the sample.
+pub fn conform_step(
+    network: &Network,
+    states: &States,
+    name: String,
+    inputs: Vec<(InputId, Tensor)>,
+) -> Result<(blake3::Hash, Sample)> {
+    let mut entries = Entry::all(network);
+    let initial_states = states.take_out(&mut entries)?;
     let (entry, tensors) = first_fit(&entries, |entry| entry.arrange(entry.with_empty_cache(inputs.clone())))
         .map_err(|e| e.within(&name))?;
-    let sample = entry.sample(name, tensors, None)?;
+    let mut sample = entry.sample(name, tensors, None)?;
     for (input, tensor) in entry.inputs.iter().zip(&sample.inputs) {
         if !input.fits(tensor.shape()) {
             return Err(input.misfit(tensor.shape()).within(&sample.name));
         }
     }
-    Ok(sample)
+    let hash = super::content_hash(&sample);
+    state::start(&initial_states, &mut sample);
+    Ok((hash, sample))
 }
 
 /// The entry that a sample feeds.

@@ -7,6 +7,7 @@ use super::role::Role;
 use crate::error::{Error, Result, nearest};
 use crate::format::tflite::signature_name;
 use crate::ir::{Dim, Format, GraphId, Network, ValueId, Wiring};
+use crate::sample::Sample;
 use crate::settings::State;
 use crate::tensor::Tensor;
 
@@ -92,6 +93,13 @@ impl States {
             let new = Some(&outputs[pair.output]).filter(|output| output.count() > 0);
             next[pair.input] = new.unwrap_or(&inputs[pair.input]).clone();
         }
+    }
+}
+
+/// Puts the first values that [`States::take_out`] gave among a sample's inputs.
+pub(super) fn start(initial: &[(GraphId, usize, Tensor)], sample: &mut Sample) {
+    for (_, position, zeros) in initial.iter().filter(|(graph, ..)| *graph == sample.graph) {
+        sample.inputs.insert(*position, zeros.clone());
     }
 }
 

@@ -163,6 +163,36 @@ impl Criterion {
 }
 
 impl Check {
+    /// The user's metric has no known uncertainty. Like other counts of flips, it is taken to fall with the noise's amplitude.
+    pub fn of_metric_drop(drop: f64, allowed: f64) -> Self {
+        let (demand, metric) = (Demand::Limit("max-metric-drop"), Metric::MetricDrop);
+        let (criterion, room) = (Criterion { demand, metric, threshold: allowed }, 20.0 * (allowed / drop).log10());
+        let margin_db = match () {
+            () if drop <= 0.0 => 60.0,
+            () if drop <= allowed => room,
+            () => room.clamp(-20.0, -0.01),
+        };
+        let figure = Figure { metric, value: drop, uncertainty: 0.0 };
+        Self { output: String::new(), criterion, figure, bound: drop, margin_db }
+    }
+
+    /// What was measured.
+    pub fn subject(&self) -> String {
+        match self.criterion.metric {
+            Metric::MetricDrop => "the metric's drop".to_owned(),
+            metric => format!("the {} of `{}`", metric.describe().1, self.output),
+        }
+    }
+
+    /// Says how the criterion stands.
+    pub fn standing(&self) -> String {
+        let (show, verb) =
+            (|value| self.criterion.metric.show(value), if self.is_missed() { "misses" } else { "meets" });
+        let (value, bound) = (show(self.figure.value), show(self.bound));
+        let doubt = if bound == value { String::new() } else { format!(" ({bound} on other samples, at worst)") };
+        format!("{} is {value}{doubt}, which {verb} {}", self.subject(), self.demand())
+    }
+
     pub fn is_missed(&self) -> bool {
         self.margin_db < 0.0
     }
@@ -183,6 +213,7 @@ impl Check {
         let (name, value, demand) = (metric.describe().1, metric.show(figure.value), self.demand());
         match self.criterion.demand {
             Demand::Floor => format!("the output `{output}` has collapsed: its {name} is {value}, against {demand}"),
+            _ if metric == Metric::MetricDrop => self.standing(),
             _ if metric.show(self.bound) == value => {
                 format!("the {name} of the output `{output}` is {value}, which misses {demand}")
             }

@@ -36,6 +36,8 @@ pub enum Metric {
     FloatPerplexity,
     /// The quantized network's perplexity on its input.
     Perplexity,
+    /// How far the user's own metric falls below the float network's. It is of all outputs together.
+    MetricDrop,
 }
 
 /// How a metric follows from the ratio of two sums over samples.
@@ -155,6 +157,7 @@ impl Metric {
             Self::Kl => ("kl", "KL divergence", Unit::Divergence),
             Self::FloatPerplexity => ("float-perplexity", "float perplexity", Unit::Perplexity),
             Self::Perplexity => ("perplexity", "perplexity", Unit::Perplexity),
+            Self::MetricDrop => ("metric-drop", "metric's drop", Unit::Divergence),
         }
     }
 

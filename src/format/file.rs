@@ -7,12 +7,17 @@ use bytes::Bytes;
 use crate::cache::disk;
 use crate::error::{Error, InFile, Result, bail};
 
+/// Files up to this size are copied, so that rewriting one harms no program that holds its network. The weights of a
+/// larger one stay on disk until they are needed.
+const MOST_COPIED_BYTES: u64 = 256 << 20;
+
 pub(super) fn map(path: &Path) -> Result<Bytes> {
     // Asked before opening, which would wait for ever on a named pipe.
-    if !path.metadata().in_file(path)?.is_file() {
+    let about = path.metadata().in_file(path)?;
+    if !about.is_file() {
         bail!("{}: this is a folder or a device, not a file", path.display());
     }
-    disk::map(path)
+    if about.len() <= MOST_COPIED_BYTES { std::fs::read(path).map(Bytes::from).in_file(path) } else { disk::map(path) }
 }
 
 /// Says so if the bytes stand in for a file that Git LFS has not fetched.

@@ -1,16 +1,17 @@
 //! The stages between load and export, or their result from the cache.
 
 use super::load::{Loaded, Sets};
-use super::{Clock, rebuild};
-use crate::cache::{Cache, Slot};
+use super::{Caller, Clock, rebuild};
+use crate::cache::Slot;
 use crate::config::Pipeline;
-use crate::error::Result;
+use crate::data::Dataset;
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::Encoded;
 use crate::output::NetworkFiles;
 use crate::recipe::RecipeFile;
 use crate::record::Record;
 use crate::sample::Samples;
-use crate::stages::{self, Context};
+use crate::stages::{self, Context, TaskMetric};
 
 pub struct Computed {
     pub record: Record,
@@ -23,18 +24,27 @@ pub fn compute(
     pipeline: &Pipeline,
     loaded: &Loaded,
     sets: &Sets,
-    cache: &Cache,
+    caller: &Caller<'_>,
     clock: &mut Clock,
 ) -> Result<Computed> {
     // Floats have no `Hash`, and their debug form is exact. Nothing of `[export]` is in the key.
     let key = (&loaded.hashes, format!("{:?}", pipeline.settings));
-    let slots = cache.slot(&("record", &key)).zip(cache.slot(&("network", &key)));
+    let cache = caller.cache;
+    // A function has no hash.
+    let slots = cache.slot(&("record", &key)).zip(cache.slot(&("network", &key))).filter(|_| caller.metric.is_none());
     let sources = rebuild::source_keys(pipeline);
     if let Some(kept) = slots.as_ref().and_then(|slots| clock.time("load", || recall(slots))) {
         return Ok(Computed { recipe: RecipeFile { sources, ..kept.recipe }, ..kept });
     }
 
+    let ordered = sets.evaluation.as_ref().filter(|_| caller.metric.is_some()).map(Dataset::in_given_order);
+    if caller.metric.is_some() && ordered.is_none() {
+        return Err(Error::new("a metric needs evaluation samples")
+            .with_help("pass `evaluation`, in the order in which the metric expects their outputs")
+            .of_kind(ErrorKind::Samples));
+    }
     let context = Context {
+        metric: caller.metric.zip(ordered.as_ref()).map(|(score, samples)| TaskMetric { score, samples }),
         calibration: sets.calibration.as_ref().map(|data| data as &dyn Samples),
         evaluation: sets.evaluation.as_ref().map(|data| data as &dyn Samples),
         cache,

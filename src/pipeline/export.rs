@@ -102,7 +102,8 @@ pub fn verify(pipeline: &Pipeline, recipe: &RecipeFile, rebuilt: &Rebuilt) -> Re
     })
 }
 
-pub fn write(pipeline: &Pipeline, loaded: &Loaded, computed: &Computed) -> Result<Verdict> {
+/// Leaves in `computed` the network that it wrote.
+pub fn write(pipeline: &Pipeline, loaded: &Loaded, computed: &mut Computed) -> Result<Verdict> {
     let (export, snapshot) = (&pipeline.export, Snapshot::of(&computed.record)?);
     let mut transaction = Transaction::begin(&guard::outputs(pipeline).map(|(_, path)| path).collect::<Vec<_>>())?;
     // Both are read under the transaction's lock, so that they belong to the network that is being replaced.
@@ -131,6 +132,9 @@ pub fn write(pipeline: &Pipeline, loaded: &Loaded, computed: &Computed) -> Resul
         transaction.stage(&export.snapshot, &[snapshot.text(earlier.as_ref()).into()])?;
     }
     transaction.commit()?;
+    if let Some((_, Some(recorded))) = kept {
+        computed.files = recorded;
+    }
     Ok(Verdict::Written { network_changed, recipe_changed, snapshot_changed })
 }
 

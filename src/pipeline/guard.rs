@@ -52,11 +52,12 @@ fn clash(key: &str, message: String) -> Error {
 }
 
 /// Files with the size and time that they had when they were hashed.
+#[derive(Default)]
 pub struct Watched(Vec<(PathBuf, Option<(u64, SystemTime)>)>);
 
 impl Watched {
-    pub fn from_now(files: &[PathBuf]) -> Self {
-        Self(files.iter().map(|file| (file.clone(), stamp(file))).collect())
+    pub fn add(&mut self, files: &[PathBuf]) {
+        self.0.extend(files.iter().map(|file| (file.clone(), stamp(file))));
     }
 
     /// A result of half-changed inputs belongs to no hash, so it must reach neither cache nor snapshot.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use super::{export, guard, rebuild};
+use super::{Mode, export, guard, rebuild};
 use crate::cache::disk;
 use crate::config::Pipeline;
 use crate::data::{Dataset, Source, States};
@@ -36,24 +36,30 @@ pub fn network(pipeline: &Pipeline) -> Result<(Network, Vec<PathBuf>)> {
 }
 
 /// Also refuses, before any costly work, a pipeline whose results could not be written.
-pub fn load(pipeline: &Pipeline, reads_samples: bool) -> Result<(Loaded, Sets)> {
+pub fn load(pipeline: &Pipeline, mode: Mode, given: &[Option<Source>; 2]) -> Result<(Loaded, Sets)> {
+    let reads_samples = !matches!(mode, Mode::Build | Mode::Verify);
+    let mut watched = guard::Watched::default();
+    watched.add(std::slice::from_ref(&pipeline.network));
     let (network, network_files) = network(pipeline)?;
     let states = States::find(&network, &pipeline.settings.states)?;
-    let open = |sources: &[Source], key| {
+    let open = |written: &[Source], given: &Option<Source>, key| {
+        let sources = given.as_ref().map_or(written, std::slice::from_ref);
         (reads_samples && !sources.is_empty()).then(|| Dataset::open(sources, key, &network, &states)).transpose()
     };
     let (calibration, evaluation) =
-        (open(&pipeline.calibration, "calibration")?, open(&pipeline.evaluation, "evaluation")?);
+        (open(&pipeline.calibration, &given[0], "calibration")?, open(&pipeline.evaluation, &given[1], "evaluation")?);
     let target_file = pipeline.settings.quantize.target.iter().find(|target| crate::target::is_file(target));
 
     let data_files = calibration.iter().chain(&evaluation).flat_map(Dataset::files);
     let mut files: Vec<_> = network_files.iter().chain(data_files).chain(target_file).cloned().collect();
-    let watched = guard::Watched::from_now(&files);
+    watched.add(&files);
     files.extend_from_slice(pipeline.files());
-    guard::refuse_overwriting(pipeline, &files)?;
+    if mode != Mode::Measure {
+        guard::refuse_overwriting(pipeline, &files)?;
+    }
     let float_bytes =
         network_files.iter().map(|path| Ok(fs::metadata(path).in_file(path)?.len())).sum::<Result<_>>()?;
-    if reads_samples {
+    if matches!(mode, Mode::Run | Mode::Check) {
         // Only a snapshot or recipe that is unreadable or of a newer format stops a run.
         _ = (export::earlier_snapshot(pipeline)?, rebuild::earlier_recipe(pipeline, float_bytes)?);
     }

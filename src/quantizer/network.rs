@@ -17,7 +17,7 @@ const OPSET: i64 = 17;
 pub struct Network(pub(super) ir::Network);
 
 impl Network {
-    /// Reads an ONNX or TFLite file. It is mapped, so it must not change while the network is in use.
+    /// Reads an ONNX or TFLite file. One of over 256 MiB is mapped, so it must not change while the network is in use.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         format::load(path.as_ref()).map(Self).map_err(|error| error.of_kind(ErrorKind::Network))
     }

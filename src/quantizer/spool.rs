@@ -6,24 +6,28 @@ use std::sync::Mutex;
 
 use tempfile::SpooledTempFile;
 
-use crate::data::content_hash;
+use crate::data::Digest;
 use crate::error::{Error, Result};
 use crate::ir::GraphId;
-use crate::sample::{Sample, Samples};
+use crate::sample::{Place, Sample, Samples};
 use crate::tensor::{DType, Tensor};
 
 const BYTES_IN_MEMORY: usize = 16 << 20;
 
+/// A content hash and a label.
+type Step = ([u8; 32], Option<i64>);
+
 pub struct Spool {
-    /// By content hash, label and number, as a pipeline orders its samples.
-    entries: BTreeMap<([u8; 32], Option<i64>, usize), Entry>,
+    /// By their steps and then their numbers, as a pipeline orders them. Without a state, each has one step.
+    sequences: BTreeMap<(Vec<Step>, usize), Vec<Entry>>,
     file: Mutex<SpooledTempFile>,
-    /// How many samples have been added, those that were removed included.
+    /// How many sequences have been added, those that were removed included.
     pub added: usize,
 }
 
 struct Entry {
     name: String,
+    place: Place,
     graph: GraphId,
     label: Option<i64>,
     start: u64,
@@ -44,35 +48,43 @@ fn unspooled(cause: std::io::Error) -> Error {
 
 impl Default for Spool {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), file: Mutex::new(SpooledTempFile::new(BYTES_IN_MEMORY)), added: 0 }
+        Self { sequences: BTreeMap::new(), file: Mutex::new(SpooledTempFile::new(BYTES_IN_MEMORY)), added: 0 }
     }
 }
 
 impl Spool {
-    pub fn add(&mut self, sample: Sample) -> Result<()> {
+    /// Adds all of the steps or, after an error, none.
+    pub fn add(&mut self, steps: impl Iterator<Item = Result<(blake3::Hash, Sample)>>) -> Result<()> {
         let file = self.file.get_mut().expect("no thread panicked");
-        let start = file.seek(SeekFrom::End(0)).map_err(unspooled)?;
-        sample.inputs.iter().try_for_each(|input| file.write_all(input.bytes())).map_err(unspooled)?;
-        let inputs =
-            sample.inputs.iter().map(|input| (input.dtype(), input.shape().to_vec(), input.bytes().len())).collect();
-        let key = (content_hash(&sample).into(), sample.label, self.added);
-        self.entries.insert(key, Entry { name: sample.name, graph: sample.graph, label: sample.label, start, inputs });
+        let (mut key, mut entries) = (Vec::new(), Vec::new());
+        for step in steps {
+            let (hash, Sample { name, graph, inputs, label }) = step?;
+            let start = file.seek(SeekFrom::End(0)).map_err(unspooled)?;
+            inputs.iter().try_for_each(|input| file.write_all(input.bytes())).map_err(unspooled)?;
+            let inputs =
+                inputs.iter().map(|input| (input.dtype(), input.shape().to_vec(), input.bytes().len())).collect();
+            let place = if entries.is_empty() { Place::First } else { Place::Next };
+            key.push((hash.into(), label));
+            entries.push(Entry { name, place, graph, label, start, inputs });
+        }
+        self.sequences.insert((key, self.added), entries);
         self.added += 1;
         Ok(())
     }
 
     /// Those that were added after the first `skipped`. `None` if there are none.
     pub fn view(&self, skipped: usize) -> Option<View<'_>> {
-        let (mut hasher, mut entries) = (blake3::Hasher::new(), Vec::new());
-        for ((hash, label, _), entry) in self.entries.iter().filter(|((.., number), _)| *number >= skipped) {
-            hasher.update(hash).update(&label.unwrap_or(-1).to_le_bytes());
-            entries.push(entry);
+        let (mut digest, mut entries) = (Digest::default(), Vec::new());
+        for ((steps, _), own) in self.sequences.iter().filter(|((_, number), _)| *number >= skipped) {
+            steps.iter().enumerate().for_each(|(step, (hash, label))| digest.add(step, hash, &[0; 32], *label));
+            entries.extend(own);
         }
-        (!entries.is_empty()).then(|| View { spool: self, entries, digest: hasher.finalize() })
+        (!entries.is_empty()).then(|| View { spool: self, entries, digest: digest.finish() })
     }
 
+    /// Removes the sequence that has this sample.
     pub fn remove(&mut self, name: &str) {
-        self.entries.retain(|_, entry| entry.name != name);
+        self.sequences.retain(|_, entries| entries.iter().all(|entry| entry.name != name));
     }
 }
 
@@ -91,6 +103,10 @@ impl Samples for View<'_> {
         };
         let inputs = entry.inputs.iter().map(read).collect::<Result<_>>()?;
         Ok(Sample { name: entry.name.clone(), graph: entry.graph, inputs, label: entry.label })
+    }
+
+    fn place(&self, index: usize) -> Place {
+        self.entries[index].place
     }
 
     fn digest(&self) -> blake3::Hash {

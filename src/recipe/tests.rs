@@ -32,7 +32,8 @@ fn bytes(network: &Network) -> Result<Vec<u8>> {
 fn recorded() -> (RecipeFile, Vec<u8>) {
     let optimized = stages::optimize(sketch(17, NETWORK), &settings()).unwrap();
     let (samples, folded, cache) = (samples(&optimized.network, 40), optimized.folded.clone(), Cache::disabled());
-    let context = Context { calibration: Some(&samples), evaluation: None, cache: &cache, progress: &Unwatched };
+    let context =
+        Context { calibration: Some(&samples), evaluation: None, metric: None, cache: &cache, progress: &Unwatched };
     let artifact = stages::quantize(&stages::refine(optimized, context).unwrap()).unwrap();
     let (inputs, settings, sources, network_hash) = Default::default();
     let file = RecipeFile { inputs, settings, sources, network_hash, folded, recipe: artifact.recipe };

@@ -33,6 +33,7 @@ enum Unit {
     Share,
     Bytes,
     Times,
+    Plain,
 }
 
 /// The parts of one line that do not match. A line that was added has no `before`, one that was removed no `after`.
@@ -78,7 +79,8 @@ impl Change {
 }
 
 /// The summary's cells that are shown side by side: line, key, label and unit.
-const FIGURES: [(&str, &str, &str, Unit); 6] = [
+const FIGURES: [(&str, &str, &str, Unit); 7] = [
+    ("metric", "quantized", "metric", Unit::Plain),
     ("output", "sqnr", "SQNR", Unit::Decibels),
     ("output", "agreement", "agreement", Unit::Share),
     ("output", "top1", "top-1", Unit::Share),
@@ -90,7 +92,9 @@ const FIGURES: [(&str, &str, &str, Unit); 6] = [
 fn figures(pairs: &[Pair]) -> Vec<Figure> {
     let summary = pairs.iter().filter_map(|&(a, b)| Some((a, b, b.or(a).filter(|l| l.section == Section::Summary)?)));
     let mut figures = Vec::new();
-    for (before, after, line) in summary.sorted_by_key(|(_, _, line)| (line.name != "output", line.name != "speed")) {
+    for (before, after, line) in
+        summary.sorted_by_key(|(_, _, line)| (line.name != "metric", line.name != "output", line.name != "speed"))
+    {
         for (_, key, label, unit) in FIGURES.iter().filter(|(name, ..)| *name == line.name) {
             let changed = match [before, after].map(|side| side?.cell(key)) {
                 [None, None] => continue,

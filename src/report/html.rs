@@ -96,6 +96,10 @@ fn summary(record: &Record) -> String {
         let top1 = output.top1.map(|[float, own]| format!("top-1 {} → {}", percent(float), percent(own)));
         cards += &card("Agreement with float", &percent(share), &top1.unwrap_or("same top class".to_owned()));
     }
+    if let Some(scores) = &record.scores {
+        cards +=
+            &card("Your metric", &rounded(scores.quantized, 4), &format!("float has {}", rounded(scores.float, 4)));
+    }
     if let Some(files) = &record.files {
         let share = percent(files.bytes as f64 / files.float_bytes as f64);
         cards += &card("Size", &bytes(files.bytes), &format!("{share} of {}", bytes(files.float_bytes)));

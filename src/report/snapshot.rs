@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::error::Result;
 use crate::record::Record;
-pub use parse::refuse_newer;
+pub use parse::{is_snapshot, refuse_newer};
 
 const HEADER: &str = "quantline snapshot ";
 const VERSION: u32 = 2;

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use crate::cost::Speed;
 use crate::evaluate::{Accuracy, Figure, Metric, OutputAccuracy, SampleSource, Unit};
+use crate::record::Scores;
 
 /// Text in which whatever could move a cursor, end a line or turn the writing direction is spelled `\uXXXX`.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -96,6 +97,22 @@ pub fn speed(speed: &Speed) -> String {
     format!("{:.2}× float on {} (estimated)", speed.speedup, speed.on)
 }
 
+pub fn scores(&Scores { float, quantized, samples }: &Scores) -> String {
+    format!("{} → {} on {}", rounded(float, 4), rounded(quantized, 4), counted(samples, "evaluation sample"))
+}
+
+/// A Markdown code span for a table cell, which shows any text as it is and starts no link, mention or tag.
+pub fn code(text: &str) -> String {
+    if text.trim().is_empty() {
+        return String::new();
+    }
+    // A backslash before a bar would, in some renderers, undo the bar's own escape.
+    let text = printable(text).replace(r"\|", r"\u005c|").replace('|', r"\|");
+    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or_default() + 1);
+    let gap = if fence.len() > 1 { " " } else { "" };
+    format!("{fence}{gap}{text}{gap}{fence}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,6 +122,13 @@ mod tests {
         assert_eq!([6.1249, -0.0, 0.000_012_345, 12345.0].map(|x| rounded(x, 3)), ["6.12", "0", "1.23e-5", "12300"]);
         assert_eq!([999, 999_499, 999_500, 2_500_000_000].map(bytes), ["999 B", "999 kB", "1 MB", "2.5 GB"]);
         assert_eq!([0.0, 0.2504, 0.99999, 1.0, 1.2].map(percent), ["0%", "25%", "99.9%", "100%", "120%"]);
+    }
+
+    #[test]
+    fn names_cannot_leave_their_code_span_or_cell() {
+        assert_eq!(code("<img> @all"), "`<img> @all`");
+        assert_eq!(code("a`` | b\n"), r"``` a`` \| b\u000a ```");
+        assert_eq!(code(r"a\|b"), r"`a\u005c\|b`");
     }
 
     #[test]

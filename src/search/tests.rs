@@ -74,7 +74,7 @@ impl Chain {
             attempts += 1;
             Ok(trial(choice))
         };
-        (raise(&choices, trial(choices.unchanged()), attempt).unwrap(), attempts)
+        (raise(&choices, trial(choices.unchanged()), &mut Allowance::default(), attempt).unwrap(), attempts)
     }
 }
 
@@ -172,4 +172,25 @@ fn choices_that_keep_the_size_leave_large_layers_their_integer_weights() {
     let chain = Chain::new(|_| {});
     let small = chain.choices().keeping_size().expect("every layer is large");
     assert!(!chain.letters(&small.within(0.1)).contains('f') && small.keeping_size().is_none());
+}
+
+#[test]
+fn a_bounded_search_spends_its_last_attempt_on_the_safest_choice() {
+    let chain = Chain::new(|_| ());
+    let choices = chain.choices();
+    for (attempts, seconds, key) in [(Some(1), None, "max-search-attempts"), (None, Some(0), "max-search-seconds")] {
+        let mut settings = Settings::default().quantize;
+        (settings.max_search_attempts, settings.max_search_seconds) = (attempts, seconds);
+        let (mut allowance, mut errors) = (Allowance::from_now(&settings), Vec::new());
+        let trial = |choice: Choice| {
+            let margin_db = -10.0 * choice.error.max(1e-6).log10();
+            Trial { choice, margin_db, is_acceptable: margin_db >= 0.0, result: () }
+        };
+        let attempt = |choice: Choice| {
+            errors.push(choice.error);
+            Ok(trial(choice))
+        };
+        assert!(raise(&choices, trial(choices.unchanged()), &mut allowance, attempt).unwrap().is_acceptable);
+        assert_eq!((errors, allowance.ended_by), (vec![choices.within(0.0).error], Some(key)));
+    }
 }

@@ -11,6 +11,7 @@ use crate::ir::NodeId;
 use crate::lower::Simulation;
 use crate::plan::{Constraints, Quantization};
 use crate::recipe::{Planned, Recipe};
+use crate::record::Scores;
 use crate::settings::Method;
 use crate::transform::Transform;
 use crate::transform::scaling::{self, Scaling};
@@ -45,6 +46,8 @@ pub(super) struct Attempt {
     /// How many samples were compared, and how many of those were tuned on as well.
     pub samples: usize,
     pub tuned_on: usize,
+    /// Only where a limit needs them.
+    pub scores: Option<Scores>,
 }
 
 impl Tuned {
@@ -57,7 +60,9 @@ impl Refined<'_> {
     /// `looks` counts the attempts that the same samples have judged, this one included.
     pub(super) fn attempt(&self, constraints: &Constraints, looks: usize) -> Result<Attempt> {
         let mut tuned = self.tune(&self.whole, constraints)?;
-        let Some(judge) = &self.judge else { return Ok(Attempt { tuned, verdict: None, samples: 0, tuned_on: 0 }) };
+        let Some(judge) = &self.judge else {
+            return Ok(Attempt { tuned, verdict: None, samples: 0, tuned_on: 0, scores: None });
+        };
         let mut comparison = Comparison::default();
         for fold in &self.folds {
             comparison.merge(self.compare(judge, fold, &self.tune(fold, constraints)?)?);
@@ -86,7 +91,14 @@ impl Refined<'_> {
             tuned.simulation = Some(self.simulate(tuned.float(judge), &tuned)?);
             verdict = verdict.or_worse(judge.verdict(&self.compare(judge, &self.whole, &tuned)?, looks)?);
         }
-        Ok(Attempt { tuned, verdict: Some(verdict), samples: comparison.samples, tuned_on: comparison.tuned_on })
+        let scores = self.hold_to_metric(&tuned, &mut verdict)?;
+        Ok(Attempt {
+            tuned,
+            verdict: Some(verdict),
+            samples: comparison.samples,
+            tuned_on: comparison.tuned_on,
+            scores,
+        })
     }
 
     fn compare(&self, judge: &Judge, fold: &Fold<'_>, tuned: &Tuned) -> Result<Comparison> {

@@ -12,7 +12,7 @@ use crate::lower;
 use crate::plan::{Adjustment, Compute, Plan};
 use crate::record::{Raised, Record, Shortfall};
 use crate::scheme::Scheme;
-use crate::search::{self, Choice, Choices, Situation, Trial};
+use crate::search::{self, Allowance, Choice, Choices, Situation, Trial};
 use crate::sensitivity::{ErrorSources, Quantized};
 use crate::settings::Effort;
 
@@ -22,12 +22,20 @@ const ACCEPT: &str = "To accept the result as it is:\n\n[accuracy]\nmin-sqnr-db 
 
 pub fn quantize(refined: &Refined<'_>) -> Result<Artifact> {
     let first = refined.attempt(&refined.constraints, 1)?;
-    let (attempt, raised, shortfall) = match refined.missed(&first).cloned() {
-        Some(missed) => refined.meet(first, &missed)?,
+    let mut allowance = Allowance::from_now(&refined.optimized.settings.quantize);
+    let (attempt, raised, mut shortfall) = match refined.missed(&first).cloned() {
+        Some(missed) => refined.meet(first, &missed, &mut allowance)?,
         None => (first, Vec::new(), None),
     };
-    let mut record = Record { raised, ..record::measured(refined, &attempt)? };
-    if let Some(missed) = refined.missed(&attempt).filter(|_| shortfall.is_none()) {
+    let scores = if attempt.scores.is_some() { attempt.scores } else { refined.scores(&attempt.tuned)? };
+    let mut record = Record { raised, scores, ..record::measured(refined, &attempt)? };
+    if let Some(key) = allowance.ended_by {
+        let missed = refined.missed(&attempt).map(|missed| format!(", and {}", missed.message())).unwrap_or_default();
+        record.notes.push(format!("`{key}` ended the search for precision early{missed}."));
+        shortfall
+            .iter_mut()
+            .for_each(|shortfall| shortfall.help.insert_str(0, &format!("`{key}` ended the search early.\n")));
+    } else if let Some(missed) = refined.missed(&attempt).filter(|_| shortfall.is_none()) {
         record.notes.push(format!("Raising precision further does not help, and {}.", missed.message()));
     }
     record.shortfall = shortfall.or_else(|| refined.nothing_quantized(&attempt));
@@ -71,7 +79,14 @@ impl Refined<'_> {
     }
 
     /// Searches for an attempt that meets what `first` has missed. `errors` are those of `first`, whose plan is `plan`.
-    fn search(&self, first: Attempt, plan: &Plan, errors: &ErrorSources, reason: &str) -> Result<Trial<Attempt>> {
+    fn search(
+        &self,
+        first: Attempt,
+        plan: &Plan,
+        errors: &ErrorSources,
+        reason: &str,
+        allowance: &mut Allowance,
+    ) -> Result<Trial<Attempt>> {
         let (network, target) = (&self.optimized.network, &self.optimized.target);
         let tables = &self.optimized.search_tables();
         let workload = &Workload::new(network, self.sizes.as_ref().expect("samples give sizes"), target);
@@ -97,13 +112,18 @@ impl Refined<'_> {
                 };
             }
             looks += 1;
-            self.attempt(&constraints, looks).map(|attempt| trial(choice, attempt))
+            let attempt = self.attempt(&constraints, looks)?;
+            self.log(looks, choice.adjustments.len(), &attempt);
+            Ok(trial(choice, attempt))
         };
+        self.log(1, 0, &first);
         let choices = Choices::new(&situation);
         let first = trial(choices.unchanged(), first);
         // A small file is promised and a faster network is not, so float weights wait until all else has been measured.
-        let Some(keeping_size) = choices.keeping_size() else { return search::raise(&choices, first, attempt) };
-        let mut found = search::raise(&keeping_size, first, &mut attempt)?;
+        let Some(keeping_size) = choices.keeping_size() else {
+            return search::raise(&choices, first, allowance, attempt);
+        };
+        let mut found = search::raise(&keeping_size, first, allowance, &mut attempt)?;
         if found.margin_db >= 0.0 {
             return Ok(found);
         }
@@ -115,20 +135,26 @@ impl Refined<'_> {
                 found.choice.error += error - std::mem::replace(earlier, error);
             }
         }
-        search::raise(&Choices::new(&Situation { errors: &errors, ..situation }), found, attempt)
+        search::raise(&Choices::new(&Situation { errors: &errors, ..situation }), found, allowance, attempt)
+    }
+
+    fn log(&self, number: usize, raised: usize, attempt: &Attempt) {
+        let standing =
+            self.missed(attempt).or(self.tightest(attempt)).map_or("nothing is missed".into(), Check::standing);
+        self.context.progress.log(&format!("attempt {number}, with {raised} of the nodes raised: {standing}"));
     }
 
     /// Gives the attempt to write, with the nodes that it raises, or the reason to write none.
-    fn meet(&self, first: Attempt, missed: &Check) -> Result<(Attempt, Vec<Raised>, Option<Shortfall>)> {
+    fn meet(
+        &self,
+        first: Attempt,
+        missed: &Check,
+        allowance: &mut Allowance,
+    ) -> Result<(Attempt, Vec<Raised>, Option<Shortfall>)> {
         let network = &self.optimized.network;
         let (plan, errors) = (self.plan_with(&self.constraints)?, self.error_sources(&first.tuned)?);
-        let reason = format!(
-            "search: the {} of `{}` missed {}",
-            missed.criterion.metric.describe().1,
-            missed.output,
-            missed.demand()
-        );
-        let found = self.search(first, &plan, &errors, &reason)?;
+        let reason = format!("search: {} missed {}", missed.subject(), missed.demand());
+        let found = self.search(first, &plan, &errors, &reason, allowance)?;
         let adjusted = &found.result.tuned.recipe.constraints.adjusted;
         let raised = network.nodes().filter(|node| found.choice.adjustments.contains_key(&node.id));
         let raised = raised.map(|node| Raised {

@@ -43,6 +43,8 @@ pub struct Refined<'a> {
     /// Of all calibration samples, those held out included.
     pub(super) covering: Option<Statistics>,
     pub(super) sizes: Option<Sizes>,
+    /// What the user's metric gives the float network.
+    pub(super) float_score: OnceLock<f64>,
     /// Those that hold before any search.
     pub(super) constraints: Constraints,
     /// The static table, under that strategy.
@@ -60,6 +62,7 @@ pub(super) struct Fold<'a> {
 }
 
 pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<'a>> {
+    super::task_metric::validate(&optimized, &context)?;
     let Optimized { network, settings, plan, .. } = &optimized;
     let needs_ranges = !optimized.is_static() && plan.ranged_values(network).next().is_some();
     if needs_ranges && context.calibration.is_none() {
@@ -114,6 +117,7 @@ pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<
         source: split.source,
         covering: None,
         sizes: None,
+        float_score: OnceLock::new(),
         constraints: Constraints::default(),
         table: optimized.is_static().then(|| ranges::static_table(network, &plan.pins)),
         optimized,

@@ -4,7 +4,7 @@ use anstyle::{AnsiColor, Style};
 
 use super::{Change, Diff, Figure, Unit};
 use crate::report::snapshot::Section;
-use crate::report::words::{self, counted, printable};
+use crate::report::words::{self, code, counted, printable};
 
 const OLD: Style = AnsiColor::Red.on_default();
 const NEW: Style = AnsiColor::Green.on_default();
@@ -93,6 +93,7 @@ impl Figure {
         let show = |value: Option<f64>| match (value, self.unit) {
             (None, _) => "not measured".to_owned(),
             (Some(db), Unit::Decibels) => format!("{db:.1} dB"),
+            (Some(score), Unit::Plain) => words::rounded(score, 4),
             (Some(times), Unit::Times) => format!("{times:.2}×"),
             (Some(share), Unit::Share) => words::percent(share),
             (Some(bytes), Unit::Bytes) => words::bytes(bytes as u64),
@@ -100,6 +101,7 @@ impl Figure {
         let [before, after] = [self.before, self.after].map(show);
         let change = self.before.zip(self.after).filter(|_| before != after).map(|(a, b)| match self.unit {
             Unit::Decibels => format!("{:+.1} dB", b - a),
+            Unit::Plain => format!("{}{}", if b > a { "+" } else { "" }, words::rounded(b - a, 2)),
             Unit::Share => format!("{:+.1} points", (b - a) * 100.0),
             Unit::Bytes | Unit::Times => format!("{:+.1}%", (b / a - 1.0) * 100.0),
         });
@@ -132,29 +134,5 @@ impl Change {
         };
         let name = if self.name.is_empty() { String::new() } else { format!("{}  ", printable(&self.name)) };
         format!("  {sign} {QUIET}{:7}{QUIET:#} {name}{parts}\n", self.kind())
-    }
-}
-
-/// A code span for a table cell, which shows any text as it is and starts no link, mention or tag.
-fn code(text: &str) -> String {
-    if text.trim().is_empty() {
-        return String::new();
-    }
-    // A backslash before a bar would, in some renderers, undo the bar's own escape.
-    let text = printable(text).replace(r"\|", r"\u005c|").replace('|', r"\|");
-    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or_default() + 1);
-    let gap = if fence.len() > 1 { " " } else { "" };
-    format!("{fence}{gap}{text}{gap}{fence}")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_cannot_leave_their_code_span_or_cell() {
-        assert_eq!(code("<img> @all"), "`<img> @all`");
-        assert_eq!(code("a`` | b\n"), r"``` a`` \| b\u000a ```");
-        assert_eq!(code(r"a\|b"), r"`a\u005c\|b`");
     }
 }

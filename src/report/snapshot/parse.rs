@@ -1,5 +1,8 @@
 //! Reads a snapshot's text.
 
+use std::io::Read;
+use std::path::Path;
+
 use super::{Cell, HEADER, Line, Section, Snapshot, VERSION};
 use crate::error::{Error, Result};
 
@@ -12,6 +15,13 @@ pub fn refuse_newer(content: &[u8], file: &str) -> Result<()> {
         .with_help("install a newer quantline, or delete the snapshot and run the pipeline again")),
         _ => Ok(()),
     }
+}
+
+/// By its name or its first line.
+pub fn is_snapshot(file: &Path) -> bool {
+    let mut start = Vec::new();
+    _ = std::fs::File::open(file).and_then(|file| file.take(64).read_to_end(&mut start));
+    file.extension().is_some_and(|extension| extension == "snap") || decode(&start).starts_with(HEADER)
 }
 
 fn decode(content: &[u8]) -> std::borrow::Cow<'_, str> {

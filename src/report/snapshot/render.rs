@@ -87,6 +87,10 @@ fn summary(record: &Record) -> Vec<String> {
             .map(|speed| format!("speed     {}  times-float~{:.2}  # estimated", word(&speed.on), speed.speedup)),
     );
     lines.extend(record.padding_mask.iter().map(|mask| format!("padding   {}", word(mask))));
+    lines.extend(record.scores.iter().map(|scores| {
+        let [float, quantized] = [scores.float, scores.quantized].map(|score| rounded(score, 6));
+        format!("metric    samples={}  float~{float}  quantized~{quantized}", scores.samples)
+    }));
     let Some(accuracy) = &record.accuracy else {
         lines.push("accuracy  not-measured".to_owned());
         return lines;

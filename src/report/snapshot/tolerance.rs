@@ -69,6 +69,7 @@ fn are_close(key: &str, a: [f64; 2], b: [f64; 2], line: &Line) -> bool {
         }
         "lost-channels" => (PROSE_SHARE * a[0].max(b[0])).max(1.0),
         "bytes" => SIZE_SHARE * a[0].max(b[0]),
+        "float" | "quantized" => 0.01 * a[0].abs().max(b[0].abs()),
         "share" => 1e-3,
         _ => 0.0,
     };

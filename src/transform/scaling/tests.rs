@@ -33,7 +33,8 @@ fn chosen(text: &str) -> (Network, Scaling) {
     let (judge, wanted) =
         (judge(&network, &samples, &settings), Wanted { axes: Some(axes.clone()), ..Wanted::default() });
     let statistics = Statistics::collect(&judge.reference.float, &wanted, &over(&samples), &|_, _| ()).unwrap();
-    let gradients = Gradients::collect(&judge, &plan, &axes, &over(&samples)).unwrap();
+    let gradients =
+        Gradients::new([&crate::sensitivity::GradientSums::collect(&judge, &plan, &axes, &over(&samples)).unwrap()]);
     let context = Context {
         network: &network,
         plan: &plan,

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::ir::{Format, Network};
 use crate::plan::{Plan, Quantization};
 use crate::target::Target;
-pub use simulate::{Simulation, fixed_point_offsets};
+pub use simulate::{Simulation, fixed_point_offsets, restored_weights};
 
 /// The quantized network, in the form that its format's runtimes expect.
 pub fn export(network: &Network, plan: &Plan, quantization: &Quantization, target: &Target) -> Result<Network> {

@@ -78,9 +78,9 @@ impl Recipe {
         Ok(quantization)
     }
 
-    /// Takes in what weight optimization made of `nearest`, which is what [`Self::solve`] gave before.
-    pub fn record_layers(&mut self, planned: &Planned, nearest: &Quantization, improved: &Quantization) -> Result<()> {
-        self.parameters.layers = layers::changes(&planned.transformed.network, &planned.plan, nearest, improved)?;
+    /// Takes in what weight optimization made of the result of [`Self::solve`].
+    pub fn record_layers(&mut self, planned: &Planned, improved: &Quantization) -> Result<()> {
+        self.parameters.layers = layers::changes(&planned.transformed.network, &planned.plan, improved)?;
         Ok(())
     }
 }

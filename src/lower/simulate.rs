@@ -3,20 +3,25 @@
 mod kernels;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use super::edges::{self, Dialect, Draft};
 use super::half::to_half;
-use crate::ir::{Attribute, Network, Node, NodeId, OWN_DOMAIN, ROUNDS_STATE, TFLITE_DOMAIN, ValueId};
-use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization};
+use crate::error::Result;
+use crate::exec::{self, Program, WeightSource};
+use crate::ir::{Attribute, Format, Network, Node, NodeId, OWN_DOMAIN, ROUNDS_STATE, TFLITE_DOMAIN, ValueId};
+use crate::plan::{Compute, EncodingId, Layer, Plan, Quantization, Weights};
 use crate::scheme::{Params, Rounding};
 use crate::tensor::{DType, Tensor};
 pub use kernels::fixed_point_offsets;
 
 /// A network for the executor, in which original values keep their ids.
 pub struct Simulation {
-    pub network: Network,
+    /// In a large network, the deferred layers still have their float weights here.
+    network: Network,
+    deferred: Vec<(ValueId, WeightSource)>,
     pub layers: BTreeMap<NodeId, SimulatedLayer>,
 }
 
@@ -43,15 +48,34 @@ struct Simulator<'a> {
 
 impl Simulation {
     pub fn new(network: &Network, plan: &Plan, quantization: &Quantization) -> Self {
-        let restore = |(&node, layer): (&NodeId, &Layer)| {
-            let matrix = Tensor::vector(quantization.weights[&node].restored(&layer.linear, &layer.grid()));
-            (node, layer.linear.to_stored(&matrix))
+        let is_large = network.format == Format::Onnx && exec::is_large(network);
+        let defers = |layer: &Layer| is_large && !layer.is_table;
+        let source = |node: &NodeId| restored_weights(&plan.layers[node], &quantization.weights[node]);
+        let restore = |(node, layer): (&NodeId, &Layer)| {
+            (*node, if defers(layer) { layer.float_weights(network).clone() } else { source(node)() })
         };
         let restored = plan.layers.par_iter().map(restore).collect();
         let (layers, biases, held) = Default::default();
         let mut simulator = Simulator { plan, quantization, restored, layers, biases, held };
-        Self { network: edges::rewrite(network, plan, &mut simulator), layers: simulator.layers }
+        let network = edges::rewrite(network, plan, &mut simulator);
+        let deferred = simulator.layers.iter().filter(|(node, _)| defers(&plan.layers[node]));
+        let deferred = deferred.map(|(node, ids)| (ids.weight, source(node))).collect();
+        Self { network, deferred, layers: simulator.layers }
     }
+
+    /// Takes the weights with it, so that the program can let go of each layer's once it has packed them.
+    pub fn compile(mut self, edit: impl FnOnce(&mut Network)) -> Result<Program> {
+        edit(&mut self.network);
+        let mut program = Program::new(&self.network)?;
+        self.deferred.into_iter().for_each(|(weight, source)| program.set_weights(weight, source));
+        Ok(program)
+    }
+}
+
+/// Computes the floats that a layer's codes stand for.
+pub fn restored_weights(layer: &Layer, weights: &Weights) -> WeightSource {
+    let (linear, grid, weights) = (layer.linear.clone(), layer.grid(), weights.clone());
+    Arc::new(move || weights.restored_as_stored(&linear, &grid))
 }
 
 /// Appends a rounding of `inputs[0]`.

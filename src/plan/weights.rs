@@ -49,6 +49,8 @@ pub struct Weights {
     pub bias: Option<Vec<f32>>,
     pub range: Range,
     pub power: Power,
+    /// Whether a method has chosen the codes or steps, so that a recipe must hold them.
+    pub is_optimized: bool,
 }
 
 /// The sums of the squared weights and of their squared errors.
@@ -248,7 +250,7 @@ impl Weights {
             bail!("its weights hold NaN or infinity");
         }
         let codes = linear.to_stored(&Tensor::vector(codes));
-        Ok(Self { codes, steps, bias: None, range: grid.form.pin.unwrap_or(whole.range), power })
+        Ok(Self { codes, steps, bias: None, range: grid.form.pin.unwrap_or(whole.range), power, is_optimized: false })
     }
 
     /// The weights that the codes stand for, as matrix rows.
@@ -256,6 +258,24 @@ impl Weights {
         let mut matrix = linear.to_matrix(&self.codes).to_f32().into_owned();
         restore(grid, &mut matrix, &self.steps);
         matrix
+    }
+
+    /// The same as the network stores them.
+    pub fn restored_as_stored(&self, linear: &Linear, grid: &Grid) -> Tensor {
+        if linear.axes != [1, 0] {
+            return linear.to_stored(&Tensor::vector(self.restored(linear, grid)));
+        }
+        // Most dense layers are stored by columns, and turning them twice would take longer than the rest.
+        let (rows, mut floats) = (linear.rows(), Vec::with_capacity(self.codes.count()));
+        for (index, span) in grid.spans.iter().enumerate() {
+            let steps: Vec<_> = self.steps[index..].iter().step_by(grid.spans.len()).copied().collect();
+            for codes in self.codes.bytes()[span.start * rows..span.end * rows].chunks_exact(rows) {
+                floats.extend(
+                    codes.iter().zip(&steps).map(|(&code, step)| (f32::from(code as i8) - step.zero) * step.scale),
+                );
+            }
+        }
+        Tensor::from_vec(&linear.shape[..], floats)
     }
 
     /// The smallest and the largest scale.

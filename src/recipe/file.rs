@@ -53,6 +53,17 @@ pub fn refuse_newer(content: &[u8], file: &str) -> Result<()> {
     }
 }
 
+pub(super) fn deflate(bytes: &[u8], level: Compression) -> Vec<u8> {
+    let mut encoder = DeflateEncoder::new(Vec::new(), level);
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).expect("a vector takes any bytes")
+}
+
+/// At most the first `limit` bytes.
+pub(super) fn inflate(deflated: &[u8], limit: u64) -> std::io::Result<Vec<u8>> {
+    let mut inflated = Vec::new();
+    DeflateDecoder::new(deflated).take(limit).read_to_end(&mut inflated).map(|_| inflated)
+}
+
 impl RecipeFile {
     pub fn encode(&self) -> Vec<u8> {
         Self::wrap(&self.content())
@@ -65,8 +76,7 @@ impl RecipeFile {
 
     /// The file around some encoded content.
     pub fn wrap(content: &[u8]) -> Vec<u8> {
-        let mut encoder = DeflateEncoder::new(Vec::new(), Compression::default());
-        let deflated = encoder.write_all(content).and_then(|()| encoder.finish()).expect("a vector takes any bytes");
+        let deflated = deflate(content, Compression::default());
         [format!("{HEADER}{VERSION}").as_bytes(), LINE_END, blake3::hash(&deflated).as_bytes(), &deflated].concat()
     }
 
@@ -90,12 +100,8 @@ impl RecipeFile {
         if blake3::hash(deflated).as_bytes() != checksum {
             return Err(damaged("its checksum does not match"));
         }
-        let mut inflated = Vec::new();
         let limit = float_bytes.saturating_mul(2).saturating_add(SLACK_BYTES);
-        DeflateDecoder::new(deflated)
-            .take(limit)
-            .read_to_end(&mut inflated)
-            .map_err(|cause| damaged(&cause.to_string()))?;
+        let inflated = inflate(deflated, limit).map_err(|cause| damaged(&cause.to_string()))?;
         postcard::from_bytes_exact(&inflated).map_err(|_| damaged("its content is cut short, too large or malformed"))
     }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use flate2::Compression;
 use itertools::izip;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::file::{deflate, inflate};
 use crate::error::{Result, bail};
 use crate::ir::{Network, NodeId};
 use crate::plan::weights::{Matrix, WeightParams};
@@ -20,12 +22,13 @@ pub struct LayerChanges {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Rounding {
     steps: Vec<WeightParams>,
-    /// By matrix row and column, each code minus the nearest at those steps, modulo 256. Most are 0, and the rest 1 or -1.
-    differences: Vec<i8>,
+    /// By matrix row and column, each code minus the nearest at those steps, modulo 256. Most are 0, and the rest 1 or -1,
+    /// so they are kept deflated.
+    differences: Vec<u8>,
 }
 
 /// The codes at `steps`, each moved by its difference if there are any.
-fn round(network: &Network, layer: &Layer, steps: &[WeightParams], differences: &[i8]) -> Result<Weights> {
+fn round(network: &Network, layer: &Layer, steps: &[WeightParams], differences: &[u8]) -> Result<Weights> {
     let (grid, matrix) = (layer.grid(), Matrix::stored(&layer.linear, layer.float_weights(network)));
     let (lowest, highest) = grid.codes();
     Weights::by_strips(&layer.linear, &grid, &matrix, |first, strip| {
@@ -34,27 +37,23 @@ fn round(network: &Network, layer: &Layer, steps: &[WeightParams], differences: 
             izip!(&grid.spans, steps).for_each(|(span, &step)| grid.round(&mut row[span.clone()], step));
         }
         for (code, difference) in strip.iter_mut().zip(differences.get(first * grid.columns..).unwrap_or_default()) {
-            *code = f32::from((*code as i8).wrapping_add(*difference)).clamp(lowest, highest);
+            *code = f32::from((*code as i8).wrapping_add(*difference as i8)).clamp(lowest, highest);
         }
         steps.to_vec()
     })
 }
 
-pub fn changes(
-    network: &Network,
-    plan: &Plan,
-    nearest: &Quantization,
-    improved: &Quantization,
-) -> Result<BTreeMap<NodeId, LayerChanges>> {
+pub fn changes(network: &Network, plan: &Plan, improved: &Quantization) -> Result<BTreeMap<NodeId, LayerChanges>> {
     let of_layer = |(node, layer): (&NodeId, &Layer)| {
-        let (before, after) = (&nearest.weights[node], &improved.weights[node]);
-        let mut changes =
-            LayerChanges { bias: after.bias.clone().filter(|_| after.bias != before.bias), rounding: None };
-        if after.steps != before.steps || after.codes != before.codes {
+        let after = &improved.weights[node];
+        let bias = after.bias.clone().filter(|_| after.bias != layer.float_bias(network));
+        let mut changes = LayerChanges { bias, rounding: None };
+        if after.is_optimized {
             let [own, base] = [after, &round(network, layer, &after.steps, &[])?]
                 .map(|weights| layer.linear.to_matrix(&weights.codes));
-            let differences =
-                izip!(own.bytes(), base.bytes()).map(|(own, base)| own.wrapping_sub(*base) as i8).collect();
+            let differences: Vec<_> =
+                izip!(own.bytes(), base.bytes()).map(|(own, base)| own.wrapping_sub(*base)).collect();
+            let differences = deflate(&differences, Compression::new(2));
             changes.rounding = Some(Rounding { steps: after.steps.clone(), differences });
         }
         Ok((changes != LayerChanges::default()).then_some((*node, changes)))
@@ -71,16 +70,19 @@ pub fn apply(
     quantization.weights.par_iter_mut().try_for_each(|(node, weights)| {
         let (Some(changes), layer) = (all.get(node), &plan.layers[node]) else { return Ok(()) };
         let is_step = |step: &WeightParams| step.scale.is_normal() && step.scale > 0.0 && step.zero.abs() <= 128.0;
+        let count = weights.codes.count();
+        let inflated = |rounding: &Rounding| inflate(&rounding.differences, count as u64).unwrap_or_default();
+        let differences = changes.rounding.as_ref().map(inflated).unwrap_or_default();
         let rounding_fits = |rounding: &Rounding| {
-            (rounding.steps.len(), rounding.differences.len()) == (weights.steps.len(), weights.codes.count())
+            (rounding.steps.len(), differences.len()) == (weights.steps.len(), count)
                 && rounding.steps.iter().all(is_step)
         };
         let bias_fits = |bias: &Vec<f32>| layer.bias_site.is_some() && bias.len() == layer.linear.outputs();
         if !(changes.rounding.iter().all(rounding_fits) && changes.bias.iter().all(bias_fits)) {
             bail!("its codes or bias for `{}` do not fit those weights", network[layer.weight].name);
         }
-        if let Some(Rounding { steps, differences }) = &changes.rounding {
-            *weights = Weights { bias: weights.bias.take(), ..round(network, layer, steps, differences)? };
+        if let Some(Rounding { steps, .. }) = &changes.rounding {
+            *weights = Weights { bias: weights.bias.take(), ..round(network, layer, steps, &differences)? };
         }
         weights.bias = changes.bias.clone().or(weights.bias.take());
         Ok(())

@@ -119,9 +119,8 @@ impl Refined<'_> {
 
     /// `float` runs the tuned network's float form.
     pub(super) fn simulate(&self, float: &Runnable, tuned: &Tuned) -> Result<Program> {
-        let mut network = Simulation::new(&float.network, &tuned.planned.plan, &tuned.quantization).network;
-        float.share_choices(&mut network);
-        Program::new(&network)
+        Simulation::new(&float.network, &tuned.planned.plan, &tuned.quantization)
+            .compile(|network| float.share_choices(network))
     }
 
     fn tune(&self, fold: &Fold<'_>, constraints: &Constraints) -> Result<Tuned> {
@@ -182,7 +181,7 @@ impl Refined<'_> {
             && !tuned.planned.plan.layers.is_empty()
             && (methods.bias_correction || methods.changes_weights());
         let Some(samples) = fold.tuning.as_ref().filter(|_| is_on) else { return Ok(None) };
-        let (float, nearest) = (tuned.scaled.as_ref().unwrap_or(&judge.reference.float), tuned.quantization.clone());
+        let float = tuned.scaled.as_ref().unwrap_or(&judge.reference.float);
         let layerwise = Layerwise {
             network: &float.network,
             float: &float.program,
@@ -195,7 +194,7 @@ impl Refined<'_> {
                 .run("Correcting layers", samples.first(CORRECTION_SAMPLES[usize::from(methods.changes_weights())])),
         };
         let simulation = layerwise.correct(&mut tuned.quantization)?;
-        tuned.recipe.record_layers(&tuned.planned, &nearest, &tuned.quantization)?;
+        tuned.recipe.record_layers(&tuned.planned, &tuned.quantization)?;
         Ok(Some(simulation))
     }
 

@@ -8,13 +8,14 @@ use super::{Artifact, record};
 use crate::cost::Workload;
 use crate::error::Result;
 use crate::evaluate::{Check, Demand};
-use crate::lower;
 use crate::plan::{Adjustment, Compute, Plan};
 use crate::record::{Raised, Record, Shortfall};
 use crate::scheme::Scheme;
 use crate::search::{self, Allowance, Choice, Choices, Situation, Trial};
 use crate::sensitivity::{ErrorSources, Quantized};
 use crate::settings::Effort;
+use crate::tensor::Tensor;
+use crate::{exec, lower};
 
 /// More than these are of no use to paste.
 const MOST_PRINTED_OVERRIDES: usize = 12;
@@ -94,6 +95,10 @@ impl Refined<'_> {
         let trial = |choice: Choice, mut attempt: Attempt| {
             // Programs hold packed weights, and only the attempt that is written needs them again.
             (attempt.tuned.scaled, attempt.tuned.simulation) = (None, None);
+            // In a large network the codes are too much to hold for two attempts. The recipe gives them back.
+            if exec::is_large(network) {
+                attempt.tuned.quantization.weights.values_mut().for_each(|it| it.codes = Tensor::vector(vec![0i8; 0]));
+            }
             let margin_db = self.tightest(&attempt).map_or(f64::INFINITY, |check| check.margin_db);
             Trial { choice, margin_db, is_acceptable: attempt.fault().is_none(), result: attempt }
         };
@@ -154,7 +159,11 @@ impl Refined<'_> {
         let network = &self.optimized.network;
         let (plan, errors) = (self.plan_with(&self.constraints)?, self.error_sources(&first.tuned)?);
         let reason = format!("search: {} missed {}", missed.subject(), missed.demand());
-        let found = self.search(first, &plan, &errors, &reason, allowance)?;
+        let mut found = self.search(first, &plan, &errors, &reason, allowance)?;
+        if exec::is_large(network) {
+            let tuned = &mut found.result.tuned;
+            tuned.quantization = tuned.recipe.solve(&tuned.planned, &self.optimized.target)?;
+        }
         let adjusted = &found.result.tuned.recipe.constraints.adjusted;
         let raised = network.nodes().filter(|node| found.choice.adjustments.contains_key(&node.id));
         let raised = raised.map(|node| Raised {

@@ -11,7 +11,7 @@ use crate::sensitivity::Quantized;
 use crate::settings::OutputKind;
 
 /// The share of the 4-bit weights that may get 8 bits before any figure asks for it.
-const WIDENED_SHARE: f64 = 0.1;
+const WIDENED_SHARE: f64 = 0.08;
 /// A layer is worth its bytes if each of its weights costs this many times the mean.
 const LEAST_EXCESS: f64 = 1.5;
 

@@ -51,7 +51,7 @@ impl Refined<'_> {
             // Users get the rows that the quantized network selects itself.
             _ => {
                 let (network, plan) = (&tuned.planned.transformed.network, &tuned.planned.plan);
-                &Program::new(&Simulation::new(network, plan, &tuned.quantization).network)?
+                &Simulation::new(network, plan, &tuned.quantization).compile(|_| ())?
             }
         };
         let (quantized, samples) = (self.score(metric, judge, simulation)?, metric.samples.count());

@@ -53,7 +53,7 @@ impl Method for Rounding {
             }
             steps
         })?;
-        *fit.weights = Weights { bias: fit.weights.bias.take(), ..rounded };
+        *fit.weights = Weights { bias: fit.weights.bias.take(), is_optimized: true, ..rounded };
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use crate::calibrate::{Padding, SampleRun, Tokens};
 use crate::error::Result;
 use crate::exec::{Program, State};
 use crate::ir::{GraphId, Network, Node, NodeId, ValueId};
-use crate::lower::{Simulation, fixed_point_offsets};
+use crate::lower::{Simulation, fixed_point_offsets, restored_weights};
 use crate::plan::{Layer, Plan, Quantization};
 use crate::progress;
 use crate::sample::Samples;
@@ -55,10 +55,7 @@ impl Layerwise<'_> {
     /// Improves the weights and biases in place, and returns the simulation that has them.
     pub fn correct(&self, quantization: &mut Quantization) -> Result<Program> {
         let simulation = Simulation::new(self.network, self.plan, quantization);
-        let mut program = Program::new(&simulation.network)?;
-        // The program lets go of each layer's weights once it has packed them, which only helps if we do too.
-        let Simulation { network, layers: simulated } = simulation;
-        drop(network);
+        let (simulated, mut program) = (simulation.layers.clone(), simulation.compile(|_| ())?);
         let methods = methods(self.methods);
         let needs_patches = methods.iter().any(|method| method.needs_patches());
         self.run.progress.begin(self.run.task, self.plan.layers.len());
@@ -66,7 +63,11 @@ impl Layerwise<'_> {
             let is_plain = |(_, layer): &(&Node, &Layer)| !layer.is_table && !layer.linear.is_transposed();
             let layers =
                 self.network[entry].nodes.iter().filter_map(|node| Some((node, self.plan.layers.get(&node.id)?)));
-            let layers: Vec<_> = layers.filter(is_plain).collect();
+            let mut layers: Vec<_> = layers.filter(is_plain).collect();
+            // A language model's layers mostly have no bias, and then no sample has to run.
+            let can_change =
+                |(_, layer): &(&Node, &Layer)| layer.bias_site.is_some() || needs_patches && !layer.is_shared;
+            layers.retain(can_change);
             let (mut waiting, mut pairs) = (0..self.run.samples.count(), Vec::new());
             for ((node, layer), capacity) in layers.iter().zip(self.capacities(entry, &layers, needs_patches)?) {
                 self.admit(entry, &program, waiting.by_ref().take(capacity.saturating_sub(pairs.len())), &mut pairs)?;
@@ -76,17 +77,16 @@ impl Layerwise<'_> {
                 };
                 pairs.par_iter_mut().with_max_len(1).try_for_each(advance)?;
 
-                let ids = simulated[&node.id];
+                let (ids, changes_codes) = (simulated[&node.id], needs_patches && !layer.is_shared);
                 let inputs = node
                     .input(layer.linear.input_slot)
                     .zip(ids.input)
                     .map(|(float, quantized)| Both { float, quantized });
-                if let Some(input) = inputs.and_then(|inputs| self.observe(node, layer, &inputs, &pairs, needs_patches))
+                if let Some(input) = inputs.and_then(|inputs| self.observe(node, layer, &inputs, &pairs, changes_codes))
                 {
                     self.improve(node, layer, &input, &methods, quantization)?;
-                    if needs_patches {
-                        let restored = quantization.weights[&node.id].restored(&layer.linear, &layer.grid());
-                        program.set_constant(ids.weight, layer.linear.to_stored(&Tensor::vector(restored)));
+                    if changes_codes {
+                        program.set_weights(ids.weight, restored_weights(layer, &quantization.weights[&node.id]));
                     }
                     if let Some(offsets) = ids.offsets {
                         program

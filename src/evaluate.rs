@@ -120,7 +120,11 @@ impl Judge {
                 let seen = own.map(|(_, outputs, tokens)| (&outputs[position], tokens)).collect_vec();
                 let is_numeric = seen.iter().all(|(output, _)| output.dtype().bits().is_some());
                 let rule = rules.get(&value).unwrap_or(&inner);
-                is_numeric.then_some((position, rule, Evidence { network, wiring: &wiring, axes: &axes, value, seen }))
+                (is_numeric && rule.kind != Some(OutputKind::Ignored)).then_some((
+                    position,
+                    rule,
+                    Evidence { network, wiring: &wiring, axes: &axes, value, seen },
+                ))
             };
             // Labels go to an output that is known to hold classes before they make one of another.
             let is_doubtful = |(_, rule, evidence): &(usize, &Rule, Evidence<'_>)| {
@@ -131,7 +135,7 @@ impl Judge {
                     ["min-agreement", "max-top1-drop"].iter().any(|key| rule.own_limits.contains_key(key));
                 let output = evidence.judged(rule.kind, rule.limits.clone(), wants_classes || has_own_limit);
                 wants_classes &= !output.is_labelled;
-                outputs.extend((output.kind != OutputKind::Ignored).then_some(((entry, position), output)));
+                outputs.insert((entry, position), output);
             }
         }
         Ok(Self { reference, padding, states, outputs, rules })

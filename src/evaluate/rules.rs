@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use crate::data::{States, is_cache_output};
 use crate::error::{Error, Result};
-use crate::ir::{Kind, Network, ValueId, Wiring};
+use crate::ir::{Network, ValueId};
 use crate::plan::matching;
 use crate::settings::{Limits, OutputKind, Settings};
 
@@ -27,13 +27,8 @@ pub fn rules(network: &Network, settings: &Settings, states: &States) -> Result<
     let mut rules: BTreeMap<_, _> = outputs.iter().map(|&output| (output, general.clone())).collect();
     let output_count = rules.len();
     // A state shows in the later steps' outputs. Attention maps are for debugging, and the layers behind them are judged.
-    let wiring = Wiring::new(network);
-    let is_attention_map = |output: ValueId| {
-        network[output].name.contains("attentions") && network[output].rank() == Some(4) && {
-            let is_inner = |value: ValueId| !wiring.readers(value).is_empty();
-            is_inner(output) || wiring.writer(output).is_some_and(|node| node.kind() == Kind::Reshape)
-        }
-    };
+    let is_attention_map =
+        |output: ValueId| network[output].name.contains("attentions") && network[output].rank() == Some(4);
     let is_internal = |&output: &ValueId| is_cache_output(network, output) || is_attention_map(output);
     let internal = states.outputs(network).chain(outputs.iter().copied().filter(is_internal)).unique().collect_vec();
     for output in internal.iter().filter(|_| internal.len() < output_count) {

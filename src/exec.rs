@@ -108,6 +108,25 @@ impl Program {
         Ok(values)
     }
 
+    /// The node of the sample's entry that fails, or that writes an output which is no tensor of numbers, and why.
+    pub fn first_failure(&self, sample: &Sample) -> Option<(NodeId, Error)> {
+        let (mut values, observer) = (Values::new(), &mut ());
+        let mut machine = Machine::new(self, &mut values, observer);
+        machine.feed(sample.graph, items(sample)).ok()?;
+        self.steps(sample.graph).iter().find_map(|step| {
+            let ran = machine.run_steps(std::slice::from_ref(step)).and_then(|()| {
+                let mut returned = step.node.output_values().filter(|value| self.outputs(sample.graph).contains(value));
+                let is_numeric = |value| machine.scope().array(value).is_ok_and(|array| array.dtype.bits().is_some());
+                if returned.all(is_numeric) {
+                    Ok(())
+                } else {
+                    bail!("node `{}`: it returns text or a sequence", step.label)
+                }
+            });
+            Some((step.node.id, ran.err()?))
+        })
+    }
+
     /// A graph's steps, in the order in which they run.
     pub fn steps(&self, graph: GraphId) -> &[Step] {
         &self.schedules[&graph].steps

@@ -6,7 +6,9 @@ mod constants;
 mod conversions;
 mod dead;
 pub mod duplicates;
+mod fused;
 mod gemm;
+mod halves;
 mod identities;
 mod means;
 mod opset;
@@ -29,6 +31,7 @@ use crate::ir::{Format, Network};
 use crate::settings::Optimize;
 pub use constants::FoldedConstants;
 pub use conversions::cast_type;
+pub use halves::widen;
 pub use opset::upgrade_opset;
 pub use shapes::fix_input_shapes;
 use sweep::{Rule, sweep};
@@ -54,7 +57,8 @@ pub fn optimize(
     folded: &FoldedConstants,
 ) -> Result<Vec<Rewrite>> {
     // The first rule that accepts a node wins.
-    let passes: [(&str, bool, &[Rule]); 9] = [
+    let passes: [(&str, bool, &[Rule]); 10] = [
+        ("split-fused", true, &[fused::split]),
         ("remove-dead-nodes", settings.remove_dead_nodes, &[dead::remove]),
         ("remove-identities", settings.remove_identities, &[identities::remove]),
         ("fold-constants", settings.fold_constants, &[constants::fold, constants::take_branch, gemm::simplify]),

@@ -3,6 +3,7 @@
 mod domains;
 mod encodings;
 mod fusions;
+mod given;
 pub mod half;
 mod layers;
 mod masks;
@@ -30,6 +31,7 @@ use crate::ir::{Format, Kind, Linear, Network, Node, NodeId, ValueId, Wiring};
 use crate::scheme::{Params, Range, Rounding, Scheme};
 use crate::settings::{Activations, Settings, Strategy};
 use crate::target::{BiasType, RoundingRule, Target};
+pub use given::handles_codes;
 pub use requests::{matching, validate};
 pub use solve::Quantization;
 pub use storage::StoredInput;
@@ -100,6 +102,8 @@ pub enum Compute {
     WeightsOnly,
     Half,
     Float,
+    /// Whatever the file says, which has quantized it already.
+    Given,
 }
 
 /// A node with quantized weights. An embedding table counts as a matrix with a row per entry.
@@ -117,8 +121,8 @@ pub struct Layer {
     pub keeps_signs: bool,
     /// The runtime turns its weights into floats as it loads the network, so it runs just as the float layer does.
     pub is_folded: bool,
-    /// Other layers read the same weights. No method may change its codes, or they would be stored again.
-    pub is_shared: bool,
+    /// No method may change its weights: other layers share them, or samples do not show what it reads.
+    pub keeps_weights: bool,
     /// It runs in ONNX Runtime's MatMulNBits.
     pub in_block_kernel: bool,
     /// It is written as that operator, since the runtime would not make one of its own accord.
@@ -196,11 +200,14 @@ impl Plan {
             fusions: fusions::find(network, &wiring),
             padded: masks::Padded::find(network, &wiring),
             domain_limits: domains::find(network, &wiring),
+            given: given::find(network, &wiring),
+            follows_variable: placement::following_variables(network),
             tail: HashSet::new(),
         };
         context.tail = tail::find(&context, settings.quantize.scheme.is_some());
         let mut plan = Self { pins: requests.pins.clone(), preserve_type, ..Self::default() };
         (plan.overridden, plan.overridden_bits) = (requests.overridden.clone(), requests.overridden_bits.clone());
+        plan.overridden.extend(&context.given);
         plan.nodes = placement::decide(&context);
         storage::decide(&context, &mut plan.nodes);
         encodings::assign(&context, &mut plan)?;
@@ -264,6 +271,7 @@ impl std::fmt::Display for Compute {
             Self::Integer(scheme) => scheme.fmt(f),
             Self::Runtime => f.write_str("runtime"),
             Self::WeightsOnly => f.write_str("weights-only"),
+            Self::Given => f.write_str("as-given"),
             Self::Half => Scheme::Float16.fmt(f),
             Self::Float => Scheme::Float32.fmt(f),
         }
@@ -287,6 +295,10 @@ struct Context<'a> {
     padded: masks::Padded,
     /// Nodes whose rounding could take a function's input out of its domain, with that function.
     domain_limits: HashMap<NodeId, &'a str>,
+    /// Nodes that the file has quantized already.
+    given: HashSet<NodeId>,
+    /// Nodes that depend on a resource variable, of which samples show only the first value.
+    follows_variable: HashSet<NodeId>,
     /// Nodes that should write floats, because their results go straight into a float output.
     tail: HashSet<NodeId>,
 }

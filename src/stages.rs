@@ -6,6 +6,7 @@ mod ranges;
 mod record;
 mod refine;
 mod sensitive;
+mod source;
 mod speed;
 mod task_metric;
 
@@ -17,16 +18,17 @@ use crate::cost::{Sizes, Table};
 use crate::data::States;
 use crate::error::{Error, ErrorKind, Result};
 use crate::evaluate::{self, Rule};
-use crate::ir::{Format, Kind, Network, Node, ValueId, Wiring};
+use crate::ir::{Format, Network, ValueId};
 use crate::passes::{FoldedConstants, Rewrite};
 use crate::plan::{self, Constraints, Plan};
 use crate::progress::Progress;
 use crate::recipe::{Basis, Recipe};
 use crate::record::Record;
 use crate::sample::Samples;
+use crate::scheme::Scheme;
 use crate::settings::{Activations, InputId, Integer, Settings, Strategy};
 use crate::target::Target;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::DType;
 use crate::{format, lower, passes};
 pub use quantize::quantize;
 pub use record::dotted_keys;
@@ -77,7 +79,6 @@ pub fn optimize(network: Network, settings: &Settings) -> Result<Optimized> {
 pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedConstants) -> Result<Optimized> {
     let target = Target::resolve(settings.quantize.target.as_deref(), network.format)?;
     plan::validate(settings, &target)?;
-    refuse_quantized(&network)?;
     passes::fix_input_shapes(&mut network, &settings.optimize.input_shapes)?;
     let mut rewrites = Vec::new();
     if network.format == Format::Onnx {
@@ -86,6 +87,11 @@ pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedCo
                 .map_err(|error| error.of_kind(ErrorKind::Network))?,
         );
     }
+    // A float16 network needs nothing more for the scheme of that name.
+    if settings.quantize.scheme != Some(Scheme::Float16) {
+        rewrites.extend(passes::widen(&mut network));
+    }
+    let was_trained_quantized = source::has_fake_quantized_weights(&network);
     let is_named = |name: &str| {
         settings.overrides.iter().any(|rule| {
             [&rule.nodes, &rule.tensors].into_iter().flatten().any(|written| written == name)
@@ -94,6 +100,10 @@ pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedCo
     };
     rewrites.extend(passes::optimize(&mut network, &settings.optimize, &is_named, &folded)?);
     type_layer_inputs(&mut network);
+    if !was_trained_quantized {
+        source::refuse_quantized(&network)?;
+    }
+    source::refuse_non_finite(&network)?;
     let (states, tables) = (States::find(&network, &settings.states)?, Table::of_target(&target)?);
     let settings = &for_decoder(settings.clone(), &states, &target);
     let plan = Plan::new(&network, settings, &target, &Constraints::default())?;
@@ -192,34 +202,6 @@ impl Optimized {
         self.settings = settings;
         Ok(())
     }
-}
-
-fn refuse_quantized(network: &Network) -> Result<()> {
-    // A TFLite network with integer ends needs no conversion nodes.
-    let holds_codes = |value: ValueId| {
-        network.format == Format::Tflite
-            && !network[value].is_f32()
-            && format::tflite::quantization(&network[value]).is_some()
-    };
-    // Integer weights for float kernels are written as a Cast of their codes and a Mul by their scales.
-    let wiring = Wiring::new(network);
-    let casts_weights = |node: &Node| {
-        let is_matrix_of_codes =
-            |codes: &Tensor| codes.shape().len() > 1 && matches!(codes.dtype(), DType::I8 | DType::I4);
-        let readers = |value: Option<ValueId>| {
-            value.into_iter().flat_map(|value| wiring.readers(value)).map(|(reader, _)| *reader)
-        };
-        let mut scaled =
-            readers(node.output(0)).filter(|reader| reader.kind() == Kind::Mul).flat_map(|mul| readers(mul.output(0)));
-        node.is("Cast")
-            && network.constant_input(node, 0).is_some_and(is_matrix_of_codes)
-            && scaled.any(|layer| layer.kind() == Kind::Weighted)
-    };
-    let is_quantized =
-        |node: &&Node| node.kind() == Kind::Quantized || casts_weights(node) || node.output_values().any(holds_codes);
-    let Some(node) = network.nodes().find(is_quantized) else { return Ok(()) };
-    let message = format!("the network is quantized already: it has the {} node `{}`", node.op, network.label(node));
-    Err(Error::new(message).with_help("start from the float network that it was made from").at_key("network.path"))
 }
 
 /// Float32 weights say what an unknown operator before them writes.

@@ -98,6 +98,11 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    /// Whether it has the type and axes of quantized weights.
+    pub fn is_matrix_of_codes(&self) -> bool {
+        self.shape.len() > 1 && matches!(self.dtype, DType::I8 | DType::I4)
+    }
+
     /// The elements, if they are of type `T`. Copies only when the bytes are unaligned.
     pub fn values<T: Element>(&self) -> Option<Cow<'_, [T]>> {
         (self.dtype == T::DTYPE).then(|| self.raw())

@@ -94,8 +94,8 @@ fn rule(network: &Network, step: &Step) -> Option<Rule> {
         _ => return None,
     };
     Some(match name {
-        "Shape" | "Size" | "Range" | "OneHot" | "EyeLike" | "Sign" | "IsNaN" | "IsInf" | "Equal" | "Less"
-        | "LessOrEqual" | "Greater" | "GreaterOrEqual" => Rule::Stop,
+        "Shape" | "Size" | "Range" | "OneHot" | "EyeLike" | "RandomNormalLike" | "RandomUniformLike" | "Sign"
+        | "IsNaN" | "IsInf" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" => Rule::Stop,
         // A rounded value follows its input on average, though its slope is zero: the straight-through estimator.
         "Floor" | "Ceil" | "Round" => first(movers::reshaped),
         "Cast" | "CastLike" | "Dropout" => first(movers::reshaped),

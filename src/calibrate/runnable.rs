@@ -10,7 +10,8 @@ use itertools::Itertools;
 use crate::error::{Error, Result};
 use crate::exec::{self, Program};
 use crate::format::tflite;
-use crate::ir::{Format, GraphId, Network, Node, NodeId, ValueId, Wiring};
+use crate::ir::{Format, GraphId, Kind, Network, Node, NodeId, ValueId, Wiring};
+use crate::sample::Samples;
 
 /// A float network, ready to run. Each entry returns the user's outputs, then inner tensors to judge, then choices.
 pub struct Runnable {
@@ -49,6 +50,51 @@ impl SelectionKind {
     }
 }
 
+fn has_weights(network: &Network, node: &Node) -> bool {
+    node.kind() == Kind::Weighted || !network.weight_inputs(node).is_empty()
+}
+
+/// Whether an ONNX operator after the last layers might fail only once it runs: a rare one, or one on text.
+fn ends_in_rare_operator(network: &Network) -> bool {
+    let (wiring, mut seen, mut pending) = (Wiring::new(network), HashSet::new(), network.main().outputs.clone());
+    while let Some(value) = pending.pop() {
+        let Some(node) = wiring.writer(value).filter(|node| !has_weights(network, node) && seen.insert(node.id)) else {
+            continue;
+        };
+        let is_numeric = network[value].dtype.is_some_and(|dtype| dtype.bits().is_some());
+        if !is_numeric || node.kind() == Kind::Other && node.domain != "com.microsoft" && !node.is("Cast") {
+            return network.format == Format::Onnx;
+        }
+        pending.extend(node.data_inputs().map(|(_, input)| input));
+    }
+    false
+}
+
+/// The nodes that round a layer's result to a length, as a speech synthesizer does with durations.
+fn length_roundings(network: &Network, wiring: &Wiring<'_>) -> HashSet<NodeId> {
+    let (mut predicted, mut pending) = (HashSet::new(), Vec::new());
+    for node in network.nodes().filter(|node| node.kind() != Kind::Shape) {
+        if has_weights(network, node) || node.input_values().any(|input| predicted.contains(&input)) {
+            predicted.extend(node.output_values());
+        }
+        match node.op.as_str() {
+            "Range" | "ConstantOfShape" => pending.extend(node.input_values()),
+            "Expand" | "Tile" => pending.extend(node.input(1)),
+            _ => {}
+        }
+    }
+    let mut roundings = HashSet::new();
+    while let Some(value) = pending.pop() {
+        let Some(writer) = wiring.writer(value).filter(|_| predicted.remove(&value)) else { continue };
+        if ["Ceil", "Floor", "Round"].iter().any(|op| writer.is(op)) {
+            roundings.insert(writer.id);
+        } else if !has_weights(network, writer) && SelectionKind::of(writer).is_none() {
+            pending.extend(writer.input_values());
+        }
+    }
+    roundings
+}
+
 /// A node and every node in its bodies.
 fn with_bodies<'a>(network: &'a Network, node: &'a Node) -> Vec<&'a Node> {
     let inner = node.bodies().flat_map(|body| &network[body].nodes).flat_map(|inner| with_bodies(network, inner));
@@ -75,6 +121,30 @@ impl Cut {
         Self { nodes, refusal: Some(refusal.at_key("network.path")) }
     }
 
+    /// Adds the operators that fail on a sample, such as those on text, as long as no layer follows them.
+    pub fn extend_by_trial(&mut self, network: &Network, float: &mut Runnable, samples: &dyn Samples) -> Result<()> {
+        if !ends_in_rare_operator(network) || samples.count() == 0 {
+            return Ok(());
+        }
+        let sample = samples.get(0)?;
+        while let Some((node, cause)) = float.program.first_failure(&sample) {
+            let alone = Self { nodes: [node].into(), refusal: None };
+            if !alone.before_layers(network).is_empty() || !self.nodes.insert(node) {
+                break;
+            }
+            self.refusal.get_or_insert_with(|| Error::new(format!("cannot execute {cause}")).at_key("network.path"));
+            *float = Runnable::new(network, self)?;
+        }
+        Ok(())
+    }
+
+    /// [`Self::behind`] if a layer is among those nodes. Otherwise nothing there has to be measured.
+    pub fn before_layers(&self, network: &Network) -> HashSet<ValueId> {
+        let behind = self.behind(network);
+        let is_lost = |node: &Node| has_weights(network, node) && node.output_values().any(|it| behind.contains(&it));
+        if network.nodes().any(is_lost) { behind } else { HashSet::new() }
+    }
+
     /// The values that depend on a node that cannot be executed.
     pub fn behind(&self, network: &Network) -> HashSet<ValueId> {
         let mut behind = HashSet::new();
@@ -96,11 +166,13 @@ impl Runnable {
     pub fn new(whole: &Network, cut: &Cut) -> Result<Self> {
         let (wiring, behind) = (Wiring::new(whole), cut.behind(whole));
         let (mut network, mut own_outputs, mut selections) = (whole.clone(), BTreeMap::new(), HashSet::new());
+        let lengths = length_roundings(whole, &wiring);
         for &entry in &whole.entries {
             let (mut inner, mut choices) = (Vec::new(), Vec::new());
             network[entry].nodes.retain(|node| !node.output_values().any(|output| behind.contains(&output)));
             for node in &whole[entry].nodes {
-                let kinds = with_bodies(whole, node).into_iter().filter_map(SelectionKind::of).collect_vec();
+                let mut kinds = with_bodies(whole, node).into_iter().filter_map(SelectionKind::of).collect_vec();
+                kinds.extend(lengths.contains(&node.id).then_some(SelectionKind::Rows));
                 if node.output_values().any(|output| behind.contains(&output)) {
                     inner.extend(reads(whole, node).into_iter().filter(|v| whole[*v].is_f32() && !behind.contains(v)));
                 } else if !kinds.is_empty() {
@@ -157,7 +229,7 @@ fn float_sources(network: &Network, wiring: &Wiring<'_>, node: &Node) -> Vec<Val
         let Some(writer) = wiring.writer(value).filter(|_| seen.insert(value)) else { continue };
         if network[value].is_f32() {
             sources.push(value);
-        } else if writer.kind() != crate::ir::Kind::Shape && SelectionKind::of(writer).is_none() {
+        } else if writer.kind() != Kind::Shape && SelectionKind::of(writer).is_none() {
             pending.extend(reads(network, writer));
         }
     }

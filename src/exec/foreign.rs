@@ -43,8 +43,8 @@ impl Foreign {
         if node.bodies().next().is_some() {
             bail!("this form of control flow is not supported");
         }
-        // rten rounds near ties differently from the standard, and has no 64-bit types to reinterpret.
-        if ["QuantizeLinear", "DynamicQuantizeLinear", "BitCast"].iter().any(|op| node.is(op)) {
+        // rten has no 64-bit types to reinterpret.
+        if node.is("BitCast") {
             bail!("no such operator");
         }
         let file = format::onnx::encode(&isolate(node, opsets), "")?.main.concat();

@@ -2,6 +2,8 @@
 
 mod blocks;
 mod boxes;
+mod classical;
+mod conversions;
 mod elementwise;
 mod integers;
 pub mod layer;
@@ -10,11 +12,14 @@ pub mod movers;
 pub mod normalize;
 pub mod packed;
 pub mod pool;
+mod random;
 mod recurrent;
 pub mod reduce;
+mod regions;
 mod rescaling;
 pub mod resize;
 mod shapes;
+mod transformer;
 
 use super::call::{Call, Outcome};
 use super::kernels::pointwise::{Binary, Unary};
@@ -51,6 +56,14 @@ impl Op {
                 .map(Self::Unary)
                 .or(binary(node).map(Self::Binary))
                 .unwrap_or_else(|| other(network, node)),
+            ("com.microsoft", _) => match node.op.as_str() {
+                "QuantizeLinear" | "DequantizeLinear" => other(network, node),
+                "Attention" if transformer::is_plain_attention(node) => Self::Native(transformer::attention),
+                "EmbedLayerNormalization" => Self::Native(transformer::embed),
+                "FusedMatMul" => Self::Native(matmul::fused),
+                _ => Self::Foreign,
+            },
+            ("ai.onnx.ml", _) => classical::find(node).map_or(Self::Foreign, Self::Native),
             _ => Self::Foreign,
         }
     }
@@ -126,11 +139,18 @@ fn other(network: &Network, node: &Node) -> Op {
         "BatchNormalization" => normalize::batch_norm,
         "InstanceNormalization" | "GroupNormalization" => normalize::group_norm,
         "LRN" => normalize::response_norm,
-        "LSTM" | "GRU" | "RNN" if recurrent::is_usual(network, node) => recurrent::recur,
+        "LSTM" | "GRU" | "RNN" if recurrent::is_usual(node) => recurrent::recur,
         "Resize" | "Upsample" if node.text("coordinate_transformation_mode") != Some("tf_crop_and_resize") => {
             resize::resize
         }
         "NonMaxSuppression" => boxes::suppress,
+        "RoiAlign" => regions::align,
+        "RandomNormal" | "RandomNormalLike" | "RandomUniform" | "RandomUniformLike" => random::draw,
+        "Bernoulli" => random::bernoulli,
+        "Multinomial" => random::multinomial,
+        "QuantizeLinear" => conversions::quantize,
+        "DequantizeLinear" => conversions::dequantize,
+        "DynamicQuantizeLinear" => conversions::quantize_over_extent,
         "Pad" => blocks::pad,
         "Tile" => blocks::tile,
         "DepthToSpace" | "SpaceToDepth" => blocks::regroup,

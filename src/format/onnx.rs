@@ -22,6 +22,7 @@ use bytes::Bytes;
 use super::Encoded;
 use crate::error::Result;
 use crate::ir::Network;
+pub use attribute::texts;
 pub use infer::infer_types;
 use side_files::SideFiles;
 pub use tensor::{dtype_code, dtype_of_code};

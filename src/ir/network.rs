@@ -70,6 +70,8 @@ pub struct Network {
     pub opsets: BTreeMap<String, i64>,
     /// Weight matrices that are the transpose of another, as a tied table is of the last layer's, with that other.
     pub transposes: BTreeMap<ValueId, ValueId>,
+    /// The type in which an ONNX file held the weights that are float32 here.
+    pub stored_floats: DType,
     pub extra: Bytes,
     nodes_made: usize,
 }
@@ -109,6 +111,7 @@ impl Network {
             entries: vec![GraphId(0)],
             opsets: BTreeMap::new(),
             transposes: BTreeMap::new(),
+            stored_floats: DType::F32,
             extra: Bytes::new(),
             nodes_made: 0,
         }

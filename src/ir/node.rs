@@ -119,6 +119,10 @@ impl Node {
         if let Attribute::Float(value) = self.attribute(name)? { Some(*value) } else { None }
     }
 
+    pub fn floats(&self, name: &str) -> Option<&[f32]> {
+        if let Attribute::Floats(values) = self.attribute(name)? { Some(values) } else { None }
+    }
+
     pub fn text(&self, name: &str) -> Option<&str> {
         if let Attribute::Text(value) = self.attribute(name)? { Some(value) } else { None }
     }

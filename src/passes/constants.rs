@@ -17,6 +17,8 @@ use crate::tensor::{DType, Tensor};
 
 /// A result may have this many elements even if its inputs have fewer.
 const SMALL_RESULT: usize = 1 << 16;
+/// Repeated indices are never quantized, and a runtime folds them itself, so more than these would only add to the file.
+const FEW_INDICES: usize = 256;
 /// All constants together may double, and grow by this many elements more.
 const SLACK: usize = 1 << 24;
 
@@ -115,7 +117,8 @@ fn measure(sweep: &Sweep, node: &Node) -> Option<Tensor> {
 fn compute(sweep: &Sweep, node: &Node) -> Option<Vec<Tensor>> {
     let network = sweep.network();
     let is_readable = |tensor: &Tensor| tensor.dtype().bits().is_some_and(|bits| bits >= 8);
-    node.input_values().all(|input| network[input].constant.as_ref().is_some_and(is_readable)).then_some(())?;
+    let is_usable = |tensor: &Tensor| is_readable(tensor) || node.is("QuantizeLinear");
+    node.input_values().all(|input| network[input].constant.as_ref().is_some_and(is_usable)).then_some(())?;
     let first = network.constant_input(node, 0)?;
     if node.is("Identity") {
         return Some(vec![first.clone()]);
@@ -128,8 +131,12 @@ fn compute(sweep: &Sweep, node: &Node) -> Option<Vec<Tensor>> {
         node.input_values().unique().filter_map(|v| network[v].constant.as_ref()).map(Tensor::count).sum();
     let (at_start, now) = sweep.constant_elements();
     let room = (2 * at_start + SLACK).saturating_sub(now);
-    (most_elements(network, node)? <= given.max(SMALL_RESULT).min(room)).then_some(())?;
+    let repeats_indices = matches!(first.dtype(), DType::I32 | DType::I64) && (node.is("Expand") || node.is("Tile"));
+    let small = if repeats_indices { FEW_INDICES } else { SMALL_RESULT };
+    (most_elements(network, node)? <= given.max(small).min(room)).then_some(())?;
     match node.op.as_str() {
+        // These are weights that the file has quantized already.
+        "Cast" if first.is_matrix_of_codes() => None,
         "Transpose" => Some(vec![first.permuted(&permutation(node, first.shape().len())?)]),
         "Cast" => Some(vec![first.cast(cast_type(node)?).filter(is_readable)?]),
         "CastLike" => Some(vec![first.cast(network.constant_input(node, 1)?.dtype())?]),
@@ -147,7 +154,7 @@ fn compute(sweep: &Sweep, node: &Node) -> Option<Vec<Tensor>> {
 
 /// A bound on the elements of a node's results, found without computing them.
 ///
-/// Only operators that have one are folded. That leaves out random and quantized operators and control flow.
+/// Only operators that have one are folded. That leaves out random operators, those on codes, and control flow.
 fn most_elements(network: &Network, node: &Node) -> Option<usize> {
     let input = |slot| network.constant_input(node, slot);
     let inputs = || (0..node.inputs.len()).filter_map(input);
@@ -182,7 +189,7 @@ fn most_elements(network: &Network, node: &Node) -> Option<usize> {
         "NonZero" => first.count().checked_mul(first.shape().len()),
         "Transpose" | "Cast" | "CastLike" | "Slice" | "Split" | "Trilu" | "CumSum" | "Not" | "Neg" | "Sqrt" | "Exp"
         | "Log" | "Reciprocal" | "Floor" | "Ceil" | "Round" | "Sign" | "Sin" | "Cos" | "ScatterND"
-        | "ScatterElements" | "ArgMax" | "ArgMin" => Some(first.count()),
+        | "ScatterElements" | "ArgMax" | "ArgMin" | "QuantizeLinear" => Some(first.count()),
         // Reducing an axis of no elements makes some.
         op if op.starts_with("Reduce") => Some(first.count()).filter(|&count| count > 0),
         _ => matches!(node.kind(), Kind::Function(_) | Kind::Clamp | Kind::Softmax).then(|| first.count()),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::fusions::Fusion;
-use super::{Compute, Context, Decision, Encoding, EncodingId, Plan, masks};
+use super::{Compute, Context, Decision, Encoding, EncodingId, Plan, given, masks};
 use crate::error::Result;
 use crate::format::tflite;
 use crate::ir::operators::tflite::is_global_pool;
@@ -53,7 +53,8 @@ impl Ties<'_> {
         let value = *unpadded.filter(|_| !self.context.requests.pins.contains_key(&value)).unwrap_or(&value);
         *self.of_value.entry((value, scheme)).or_insert_with(|| {
             let pin = self.context.requests.pins.get(&value).copied();
-            self.encodings.push(Encoding { scheme, members: vec![value], fixed: None, pin });
+            let fixed = given::params(self.context, value, scheme).filter(|_| pin.is_none());
+            self.encodings.push(Encoding { scheme, members: vec![value], fixed, pin });
             self.parents.push(self.parents.len());
             EncodingId(self.parents.len() - 1)
         })
@@ -188,7 +189,8 @@ impl Ties<'_> {
                     None if context.target.writes_floats(node) && !is_read_as_codes => continue,
                     None => {
                         let own = self.encoding(result, scheme);
-                        self.encodings[own.0].fixed = context.target.fixed_output(node, scheme);
+                        let fixed = &mut self.encodings[own.0].fixed;
+                        *fixed = context.target.fixed_output(node, scheme).or(*fixed);
                         own
                     }
                 },

@@ -101,13 +101,15 @@ fn layer(
         (has_blocks && in_floats && !is_folded && linear.window.is_none()).then_some(Rounding::Blocks { width, size })
     };
     let has_8_bit_codes = compute.scheme().is_some_and(|scheme| !scheme.is_16_bit_integer());
+    let writer = node.input(linear.input_slot).and_then(|input| context.wiring.writer(input));
     let in_body = || !context.network.main().nodes.iter().any(|other| other.id == node.id);
     let in_block_kernel = target.matmul_nbits && in_floats && !is_folded && linear.window.is_none();
     Some(Layer {
         is_table,
-        is_shared,
+        keeps_weights: is_shared || context.follows_variable.contains(&node.id),
         in_block_kernel,
-        is_nbits: in_block_kernel && (is_shared || in_body()),
+        is_nbits: in_block_kernel
+            && (is_shared || in_body() || writer.is_some_and(|it| context.given.contains(&it.id))),
         form,
         bias_site: bias_site.filter(|_| !keeps_signs),
         weight: node.input(linear.weight_slot)?,
@@ -152,7 +154,7 @@ pub(super) fn table(context: &Context<'_>, node: &Node) -> Option<Linear> {
     (node.kind() == Kind::Lookup && context.target.row_tables && node.int("axis").unwrap_or(0) == 0).then_some(())?;
     let (weight_slot, value) = node.data_inputs().next()?;
     let entries = context.network[value].constant.as_ref().filter(|_| context.network[value].is_f32())?;
-    (entries.shape().len() == 2 && entries.count() >= LEAST_TABLE).then(|| Linear {
+    (matches!(entries.shape(), [_, (2..)]) && entries.count() >= LEAST_TABLE).then(|| Linear {
         input_slot: usize::from(weight_slot == 0),
         weight_slot,
         bias_slot: None,

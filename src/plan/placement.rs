@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use itertools::Itertools;
 
 use super::{Compute, Context, Decision, half, layers, masks};
-use crate::ir::{Kind, Linear, Node, NodeId, ValueId, operators};
+use crate::ir::{Kind, Linear, Network, Node, NodeId, ValueId, operators};
 use crate::scheme::Scheme;
 use crate::settings::{Activations, Granularity};
 use crate::target::Placement;
@@ -123,6 +123,9 @@ fn candidate(context: &Context<'_>, node: &Node) -> Candidate {
     let as_requested = |compute| Candidate::Decided(compute, reason_of_request(context, node));
     let float = |reason: &str| Candidate::Decided(Compute::Float, reason.to_owned());
     match request.scheme {
+        _ if context.given.contains(&node.id) => {
+            return Candidate::Decided(Compute::Given, "the file has quantized it already".to_owned());
+        }
         Scheme::Float32 => return as_requested(Compute::Float),
         Scheme::Float16 => {
             return half::lacks_half_form(network, node).map_or_else(|| as_requested(Compute::Half), float);
@@ -151,6 +154,7 @@ fn candidate(context: &Context<'_>, node: &Node) -> Candidate {
         _ if !target.has_kernel(node, request.scheme) => float(&no_kernel(node, request.scheme)),
         _ if context.operands(node).is_empty() => float("it has no float32 operand"),
         _ if is_unmeasured(context, node) => float(UNMEASURED),
+        _ if lacks_state(context, node) => float(STATEFUL),
         Kind::Clamp if network.clamp_bounds(node).is_none() => float("its bounds are not constant"),
         Kind::Weighted if !is_plain_product(context, node) => float("its weights or bias have an unusual form"),
         _ if request.scheme_is_overridden => as_requested(Compute::Integer(request.scheme)),
@@ -177,6 +181,9 @@ fn layer_compute(context: &Context<'_>, node: &Node, linear: &Linear) -> (Comput
         Activations::Runtime if target.runtime_kernels.contains(&node.op) => (Compute::Runtime, None),
         Activations::Runtime => because(in_floats, "ranges at run time would slow this operator down"),
         Activations::Calibrated if is_unmeasured(context, node) => because(in_floats, UNMEASURED),
+        Activations::Calibrated if lacks_state(context, node) => {
+            because(if target.runtime_kernels.contains(&node.op) { Compute::Runtime } else { in_floats }, STATEFUL)
+        }
         Activations::Calibrated if !target.has_kernel(node, request.scheme) => {
             because(in_floats, &no_kernel(node, request.scheme))
         }
@@ -200,6 +207,26 @@ fn would_round_output(context: &Context<'_>, layer: &Node) -> bool {
 }
 
 const UNMEASURED: &str = "no calibration sample reached it with finite values";
+
+const STATEFUL: &str = "its range depends on a variable that earlier inferences fill";
+
+/// The nodes that read a resource variable, or what is computed from one.
+pub(super) fn following_variables(network: &Network) -> HashSet<NodeId> {
+    let (mut nodes, mut values) = (HashSet::new(), HashSet::new());
+    for node in network.nodes() {
+        if node.op == "READ_VARIABLE" || node.input_values().any(|input| values.contains(&input)) {
+            nodes.insert(node.id);
+            let fed = node.bodies().flat_map(|body| network[body].inputs.iter().copied());
+            values.extend(node.output_values().chain(fed));
+        }
+    }
+    nodes
+}
+
+/// The static table's ranges hold whatever a variable does.
+fn lacks_state(context: &Context<'_>, node: &Node) -> bool {
+    !context.is_static && context.follows_variable.contains(&node.id)
+}
 
 fn is_unmeasured(context: &Context<'_>, node: &Node) -> bool {
     let mut values = context.operands(node).into_iter().map(|(_, value)| value).chain(context.results(node));

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Context, Plan};
+use super::{Compute, Context, Plan};
 use crate::error::{Error, Result};
 use crate::ir::{Dim, Kind, Node};
 
@@ -47,7 +47,11 @@ fn refuse_open_axes(context: &Context<'_>) -> Result<()> {
 fn refuse_floats(context: &Context<'_>, plan: &Plan) -> Result<()> {
     let stays_float = |node: &&Node| {
         let by_design = node.kind() == Kind::Shape || node.operator().is_some_and(|operator| operator.f32_outputs);
-        !by_design && plan.nodes.get(&node.id).is_some_and(|decision| decision.compute.scheme().is_none())
+        !by_design
+            && plan
+                .nodes
+                .get(&node.id)
+                .is_some_and(|decision| !matches!(decision.compute, Compute::Integer(_) | Compute::Given))
     };
     let floats = context.network.nodes().filter(stays_float).collect_vec();
     if floats.is_empty() {

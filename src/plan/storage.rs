@@ -95,7 +95,7 @@ fn saving(context: &Context<'_>, node: &Node, compute: Compute) -> Option<isize>
     let additions = if compute == Compute::Runtime { 6 } else { 3 };
     let of_matrix = |(weight, count, rows): (ValueId, usize, usize)| {
         let added = size_of::<f32>() * rows + additions * (NODE_BYTES + 2 * context.network[weight].name.len());
-        (3 * count) as isize - added as isize
+        ((context.network.stored_floats.bits().unwrap_or(32) / 8 - 1) * count) as isize - added as isize
     };
     matrices(context, node).into_iter().map(of_matrix).reduce(|a, b| a + b)
 }

@@ -48,6 +48,7 @@ impl Planned {
             Compute::Runtime => 'r',
             Compute::WeightsOnly => 'w',
             Compute::Half => 'h',
+            Compute::Given => 'g',
             Compute::Float => 'f',
         };
         self.network.nodes().map(letter).collect()

@@ -120,7 +120,9 @@ fn with_errors(
         Recorder { optimized, planned, wiring: Wiring::new(network), quantization, errors, error_shares, time_shares };
     let unfused = network.nodes().filter(|node| plan.is_unfused_layer(node)).collect_vec();
     let is_integer = |node: &&Node| {
-        matches!(plan.compute(node), Compute::Integer(_) | Compute::Runtime) && !plan.is_unfused_layer(node)
+        let is_given = |input| recorder.wiring.writer(input).is_some_and(|it| plan.compute(it) == Compute::Given);
+        plan.compute(node) == Compute::Given && node.input(0).is_some_and(is_given)
+            || matches!(plan.compute(node), Compute::Integer(_) | Compute::Runtime) && !plan.is_unfused_layer(node)
     };
     // Where no sample gave a node's sizes, its weights stand for its work.
     let float = &optimized.network;

@@ -66,7 +66,7 @@ impl Layerwise<'_> {
             let mut layers: Vec<_> = layers.filter(is_plain).collect();
             // A language model's layers mostly have no bias, and then no sample has to run.
             let can_change =
-                |(_, layer): &(&Node, &Layer)| layer.bias_site.is_some() || needs_patches && !layer.is_shared;
+                |(_, layer): &(&Node, &Layer)| layer.bias_site.is_some() || needs_patches && !layer.keeps_weights;
             layers.retain(can_change);
             let (mut waiting, mut pairs) = (0..self.run.samples.count(), Vec::new());
             for ((node, layer), capacity) in layers.iter().zip(self.capacities(entry, &layers, needs_patches)?) {
@@ -77,7 +77,7 @@ impl Layerwise<'_> {
                 };
                 pairs.par_iter_mut().with_max_len(1).try_for_each(advance)?;
 
-                let (ids, changes_codes) = (simulated[&node.id], needs_patches && !layer.is_shared);
+                let (ids, changes_codes) = (simulated[&node.id], needs_patches && !layer.keeps_weights);
                 let inputs = node
                     .input(layer.linear.input_slot)
                     .zip(ids.input)
@@ -204,8 +204,8 @@ impl Layerwise<'_> {
             weights: quantization.weights.get_mut(&node.id).expect("every layer has weights"),
             hessians: OnceLock::new(),
         };
-        // Those that need patches change the codes, which other layers may share.
-        let mut allowed = methods.iter().filter(|method| !(layer.is_shared && method.needs_patches()));
+        // Those that need patches change the codes.
+        let mut allowed = methods.iter().filter(|method| !(layer.keeps_weights && method.needs_patches()));
         allowed.try_for_each(|method| method.improve(&mut fit))
     }
 }

@@ -1,14 +1,27 @@
 //! Batched products of two activations.
 
+use super::movers::permute;
 use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout, broadcast};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome};
 use crate::exec::kernels::gemm::{Packed, Rows, Start, Strided};
+use crate::ir::operators::onnx::fused_order;
 use crate::tensor::Tensor;
 
 pub fn matmul(call: &mut Call<'_>) -> Result<Outcome> {
-    let (left, right) = (call.input(0)?, call.input(1)?);
+    product(call, call.input(0)?, call.input(1)?)
+}
+
+/// ONNX Runtime's FusedMatMul.
+pub fn fused(call: &mut Call<'_>) -> Result<Outcome> {
+    let operand = |slot| call.input(slot).and_then(|given| permute(given, &fused_order(call.node, slot, given.rank())));
+    let (left, right, alpha) = (operand(0)?, operand(1)?, call.node.float("alpha").unwrap_or(1.0));
+    let scaled = Tensor::vector(left.floats()?.iter().map(|x| x * alpha).collect());
+    product(call, &Array::from(scaled).relabelled(left.layout), &right)
+}
+
+fn product(call: &mut Call<'_>, left: &Array, right: &Array) -> Result<Outcome> {
     // A vector counts as a row on the left and as a column on the right, and that axis is left out of the result.
     let (has_rows, has_columns) = (left.rank() != 1, right.rank() != 1);
     let left = if has_rows {

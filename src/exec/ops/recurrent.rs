@@ -1,4 +1,4 @@
-//! LSTM, GRU and RNN with their usual activations.
+//! LSTM, GRU and RNN.
 
 use std::ops::Range;
 
@@ -8,21 +8,45 @@ use crate::error::{Result, bail};
 use crate::exec::array::{Array, Layout};
 use crate::exec::buffer::Buffer;
 use crate::exec::call::{Call, Outcome};
-use crate::exec::foreign::Foreign;
 use crate::exec::kernels::gemm::{Packed, Rows, Start, Strided};
 use crate::exec::kernels::pointwise::{Binary, Other, Unary};
-use crate::ir::{Network, Node, ROUNDS_STATE};
+use crate::format::onnx::texts;
+use crate::ir::{Node, ROUNDS_STATE};
 use crate::tensor::Tensor;
 
-/// Whether [`recur`] can run the node: it must have no peepholes, clipping or unusual activations.
-pub fn is_usual(network: &Network, node: &Node) -> bool {
-    let known = ["hidden_size", "direction", "layout", "linear_before_reset"];
-    let is_known = |name: &str| known.contains(&name) || (name == "input_forget" && node.int(name) == Some(0));
-    let mut node = node.clone();
-    node.attributes.retain(|(name, _)| name != "cell_clip" && name != ROUNDS_STATE);
-    // rten loads a node that spells out the defaults, and no other. It would ignore the sequence lengths.
-    (node.input(7).is_none() && node.attributes.iter().all(|(name, _)| is_known(name)))
-        || Foreign::new(&node, &network.opsets).is_ok()
+/// Whether [`recur`] can run the node.
+pub fn is_usual(node: &Node) -> bool {
+    node.int("input_forget").unwrap_or(0) == 0 && activations(node).is_some()
+}
+
+/// The functions of each direction: that of the gates, then that of the candidate, then that of an LSTM's output.
+fn activations(node: &Node) -> Option<Vec<Vec<Unary>>> {
+    let defaults: &[_] = match node.op.as_str() {
+        "RNN" => &[Unary::Tanh],
+        "GRU" => &[Unary::Sigmoid, Unary::Tanh],
+        _ => &[Unary::Sigmoid, Unary::Tanh, Unary::Tanh],
+    };
+    let names = texts(node, "activations");
+    if names.is_empty() {
+        return Some(vec![defaults.to_vec(); 2]);
+    }
+    // A function takes the next of each parameter that it has.
+    let [mut alphas, mut betas] =
+        ["activation_alpha", "activation_beta"].map(|name| node.floats(name).unwrap_or_default().iter().copied());
+    let function = |name: &String| {
+        Some(match name.to_lowercase().as_str() {
+            "sigmoid" => Unary::Sigmoid,
+            "tanh" => Unary::Tanh,
+            "relu" => Unary::Clamp(0.0, f32::INFINITY),
+            "softsign" => Unary::Scalar(|x, _| x / (1.0 + x.abs()), 0.0),
+            "leakyrelu" => Unary::LeakyRelu(alphas.next()?),
+            "hardsigmoid" => Unary::HardSigmoid { alpha: alphas.next()?, beta: betas.next()? },
+            _ => return None,
+        })
+    };
+    let functions: Vec<_> = names.iter().map(function).collect::<Option<_>>()?;
+    let directions = if node.text("direction") == Some("bidirectional") { 2 } else { 1 };
+    (functions.len() >= directions * defaults.len()).then(|| functions.chunks(defaults.len()).map(Vec::from).collect())
 }
 
 /// The weights and bias of one or more gates, for one direction.
@@ -56,6 +80,7 @@ enum Cell<'a> {
     /// TFLite's form limits the memory to `cell_clip`.
     Lstm {
         gates: Gates<'a>,
+        peepholes: Option<&'a [f32]>,
         cell_clip: f32,
         rounds_state: bool,
     },
@@ -67,9 +92,13 @@ enum Cell<'a> {
 }
 
 impl Cell<'_> {
-    /// `fed` is the input times its weights, for every gate.
-    fn step(&self, fed: &[f32], hidden: &mut [f32], memory: &mut [f32]) {
+    /// `fed` is the input times its weights, for every gate. `clip` limits what goes into a gate's function.
+    fn step(&self, functions: &[Unary], clip: Option<f32>, fed: &[f32], hidden: &mut [f32], memory: &mut [f32]) {
         let size = hidden.len();
+        let activate = |which: usize, sums: &mut [f32]| {
+            clip.into_iter().for_each(|clip| Unary::Clamp(-clip, clip).apply(sums));
+            functions[which].apply(sums);
+        };
         let (Self::Plain(gates) | Self::Lstm { gates, .. } | Self::Gru { update_and_reset: gates, .. }) = self;
         if let Self::Lstm { rounds_state: true, .. } = self {
             round_over_extent(hidden);
@@ -80,26 +109,35 @@ impl Cell<'_> {
         match self {
             Self::Plain(_) => {
                 hidden.copy_from_slice(&sums);
-                Unary::Tanh.apply(hidden);
+                activate(0, hidden);
             }
             // The gates come in the order input, output, forget, cell.
-            Self::Lstm { cell_clip, .. } => {
-                Unary::Sigmoid.apply(&mut sums[..3 * size]);
-                Unary::Tanh.apply(&mut sums[3 * size..]);
+            Self::Lstm { peepholes, cell_clip, .. } => {
+                let open = |gate: usize, sums: &mut [f32], memory: &[f32]| {
+                    let sums = &mut sums[gate * size..][..size];
+                    if let Some(peepholes) = peepholes {
+                        (0..size).for_each(|i| sums[i] += peepholes[gate * size + i] * memory[i]);
+                    }
+                    activate(0, sums);
+                };
+                open(0, &mut sums, memory);
+                open(2, &mut sums, memory);
+                activate(1, &mut sums[3 * size..]);
                 (0..size).for_each(|i| memory[i] = sums[2 * size + i] * memory[i] + sums[i] * sums[3 * size + i]);
                 Unary::Clamp(-cell_clip, *cell_clip).apply(memory);
+                open(1, &mut sums, memory);
                 hidden.copy_from_slice(memory);
-                Unary::Tanh.apply(hidden);
+                functions[2].apply(hidden);
                 Binary::Mul.apply(hidden, Other::Each(&sums[size..2 * size]), false);
             }
             Self::Gru { candidate, resets_late, .. } => {
-                Unary::Sigmoid.apply(&mut sums);
+                activate(0, &mut sums);
                 let (update, reset) = sums.split_at(size);
                 let gated = |values: &[f32]| Vec::from_iter(values.iter().zip(reset).map(|(value, gate)| value * gate));
                 let mut new =
                     if *resets_late { gated(&candidate.apply(hidden)) } else { candidate.apply(&gated(hidden)) };
                 Binary::Add.apply(&mut new, Other::Each(fed_later), false);
-                Unary::Tanh.apply(&mut new);
+                activate(1, &mut new);
                 (0..size).for_each(|i| hidden[i] = (1.0 - update[i]) * new[i] + update[i] * hidden[i]);
             }
         }
@@ -132,6 +170,10 @@ pub fn recur(call: &mut Call<'_>) -> Result<Outcome> {
     let state = |slot| filled(call.optional(slot)?.map(time_first).transpose()?, &[directions, batch, hidden]);
     let (mut states, mut memories) = (state(5)?, state(6)?);
     let biases = filled(call.optional(3)?.cloned(), &[directions, 2 * rows])?;
+    let peepholes =
+        call.optional(7)?.map(|given| filled(Some(given.clone()), &[directions, 3 * hidden])).transpose()?;
+    let (functions, clip) =
+        (activations(call.node).unwrap_or_default(), call.node.float("clip").filter(|&it| it > 0.0));
     let lengths = call.list(4, "")?.unwrap_or_else(|| vec![steps as i64; batch]);
     if lengths.len() != batch || lengths.iter().any(|length| !(0..=steps as i64).contains(length)) {
         bail!("the sequence lengths {lengths:?} do not fit {batch} sequences of {steps} steps");
@@ -149,6 +191,7 @@ pub fn recur(call: &mut Call<'_>) -> Result<Outcome> {
             "RNN" => Cell::Plain(gates(0, rows)),
             "LSTM" => Cell::Lstm {
                 gates: gates(0, rows),
+                peepholes: peepholes.as_ref().map(|all| &all[direction * 3 * hidden..]),
                 cell_clip: call.node.float("cell_clip").filter(|&clip| clip > 0.0).unwrap_or(f32::INFINITY),
                 rounds_state: call.flag(ROUNDS_STATE, false),
             },
@@ -163,7 +206,7 @@ pub fn recur(call: &mut Call<'_>) -> Result<Outcome> {
             let at = (direction * batch + sequence) * hidden;
             let (state, memory) = (&mut states[at..][..hidden], &mut memories[at..][..hidden]);
             for time in (0..length).map(|count| if backwards { length - 1 - count } else { count }) {
-                cell.step(&fed[(time * batch + sequence) * rows..][..rows], state, memory);
+                cell.step(&functions[direction], clip, &fed[(time * batch + sequence) * rows..][..rows], state, memory);
                 history[time * directions * batch * hidden + at..][..hidden].copy_from_slice(state);
             }
         }

@@ -7,7 +7,7 @@ use super::side_files::{SideDraft, SideFiles};
 use super::tensor;
 use super::wire::{Draft, Message};
 use crate::error::{Result, bail};
-use crate::ir::{Attribute, GraphId};
+use crate::ir::{Attribute, GraphId, Node};
 use crate::tensor::{DType, Tensor};
 
 /// The field that holds each kind of attribute that we interpret, in the order of their type codes from 1.
@@ -71,6 +71,13 @@ pub fn from_sparse(sparse: &Bytes) -> Result<Attribute> {
 pub fn sparse_dtype(opaque: &Bytes) -> Option<DType> {
     let sparse = Message::parse(opaque.clone()).ok()?.message(SPARSE_TENSOR).ok()?;
     sparse.message(sparse_tensor::VALUES).ok()?.int(stored::DATA_TYPE).ok().map(tensor::dtype_of_code)
+}
+
+/// A node's list of strings. Empty if it has none of that name.
+pub fn texts(node: &Node, name: &str) -> Vec<String> {
+    let Some(Attribute::Opaque(fields)) = node.attribute(name) else { return Vec::new() };
+    let fields = Message::parse(fields.clone()).unwrap_or_default();
+    fields.all(STRINGS).map(|text| String::from_utf8_lossy(&text).into_owned()).collect()
 }
 
 /// What a Constant node with this attribute gives, unless that is sparse or text.

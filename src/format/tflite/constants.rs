@@ -91,7 +91,7 @@ pub fn densified(sparsity: Table<'_>, dtype: DType, shape: Vec<usize>, stored: &
 }
 
 /// The real numbers that a constant stands for, unless it has integers without a scale.
-fn real(value: &Value) -> Option<Tensor> {
+pub fn real(value: &Value) -> Option<Tensor> {
     let stored = value.constant.as_ref()?;
     if stored.dtype().is_float() {
         return stored.cast(DType::F32);

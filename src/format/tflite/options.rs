@@ -44,6 +44,7 @@ enum Type {
     Set,
     Float,
     Ints,
+    Text,
     Graph,
 }
 
@@ -52,7 +53,7 @@ type Fields = &'static [(&'static str, u16, Type)];
 /// The type of an operator's table, and the name and slot of each field that we interpret.
 #[rustfmt::skip]
 fn interpreted(op: &str) -> Option<(OptionsKind, Fields)> {
-    use Type::{Byte, Factor, Float, Graph, Int, Ints, Set};
+    use Type::{Byte, Factor, Float, Graph, Int, Ints, Set, Text};
     const FUSED: &str = FUSED_ACTIVATION;
     let (number, fields): (u8, Fields) = match op {
         "CONV_2D" => (1, &[("padding", 0, Byte), ("stride_w", 1, Int), ("stride_h", 2, Int), (FUSED, 3, Byte),
@@ -96,6 +97,7 @@ fn interpreted(op: &str) -> Option<(OptionsKind, Fields)> {
         "BATCH_MATMUL" => (101, &[("adj_x", 0, Byte), ("adj_y", 1, Byte)]),
         "CUMSUM" => (102, &[("exclusive", 0, Byte), ("reverse", 1, Byte)]),
         "CALL_ONCE" => (103, &[("body", 0, Graph)]),
+        "VAR_HANDLE" => (111, &[("container", 0, Text), ("shared_name", 1, Text)]),
         "GELU" => (116, &[("approximate", 0, Byte)]),
         "STABLEHLO_COMPOSITE" => return Some((OptionsKind::Second(21), &[("body", 1, Graph)])),
         _ => return None,
@@ -164,6 +166,7 @@ impl Options {
                 Type::Factor => Attribute::Int(field.map_or(1, Field::first::<i32>).into()),
                 Type::Float => Attribute::Float(field.map_or(0.0, Field::first)),
                 Type::Graph => Attribute::Graph(GraphId(field.map_or(0, Field::first::<u32>) as usize)),
+                Type::Text => Attribute::Text(String::from_utf8_lossy(field?.bytes()).into_owned()),
                 Type::Ints => {
                     Attribute::Ints(pod_collect_to_vec::<u8, i32>(field?.bytes()).into_iter().map(i64::from).collect())
                 }

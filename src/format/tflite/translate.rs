@@ -4,6 +4,7 @@ mod arithmetic;
 mod control;
 mod movement;
 mod sequences;
+mod stored;
 mod windows;
 
 use std::collections::{HashMap, HashSet};
@@ -25,10 +26,12 @@ pub fn executable(network: &Network) -> Result<Network> {
     let mut result = network.clone();
     result.format = Format::Onnx;
     result.opsets.insert(String::new(), OPSET);
-    let mut translator = Translator { network: result, nodes: Vec::new(), complex: HashMap::new(), room: MOST_NODES };
+    let (nodes, complex, handles, variables) = Default::default();
+    let mut translator = Translator { network: result, nodes, complex, handles, variables, room: MOST_NODES };
     let mut entries = Vec::new();
     for &entry in &network.entries {
         let mut graph = Graph { nodes: Vec::new(), ..network[entry].clone() };
+        translator.variables.retain(|_, held| translator.network[*held].constant.is_some());
         let mut beyond_reach = Tail::default();
         for node in &network[entry].nodes {
             if beyond_reach.feeds(node) || !translator.translate(node) {
@@ -95,6 +98,9 @@ struct Translator {
     nodes: Vec<Node>,
     /// The real and imaginary part of each complex value.
     complex: HashMap<ValueId, [ValueId; 2]>,
+    /// The name of the resource variable that each handle stands for, and what each holds so far.
+    handles: HashMap<ValueId, String>,
+    variables: HashMap<String, ValueId>,
     room: usize,
 }
 
@@ -113,8 +119,14 @@ impl Translator {
             return true;
         }
         let start = self.nodes.len();
-        let rules = [Self::sequence, Self::window, Self::arithmetic, Self::movement, Self::control];
-        let results = rules.into_iter().find_map(|rule| {
+        let rules: &[fn(&mut Self, &Node) -> Results] =
+            match node.input_values().chain(node.output_values()).any(|value| self.holds_codes(value)) {
+                true => &[Self::on_codes],
+                false => {
+                    &[Self::sequence, Self::window, Self::arithmetic, Self::movement, Self::control, Self::variable]
+                }
+            };
+        let results = rules.iter().find_map(|rule| {
             self.nodes.truncate(start);
             rule(self, node)
         });

@@ -302,6 +302,19 @@ pub(super) fn overshoots(node: &Node) -> bool {
     node.is("Resize") && (fills || node.text("mode") == Some("cubic"))
 }
 
+/// The order in which a FusedMatMul takes the axes of the operand in a slot.
+pub fn fused_order(node: &Node, slot: usize, rank: usize) -> Vec<usize> {
+    let is_set = |names: [&str; 2]| rank > 1 && node.int(names[slot]).unwrap_or(0) != 0;
+    let mut order: Vec<_> = (0..rank).collect();
+    if is_set(["transBatchA", "transBatchB"]) {
+        order[..rank - 1].rotate_left(1);
+    }
+    if is_set(["transA", "transB"]) {
+        order.swap(rank - 2, rank - 1);
+    }
+    order
+}
+
 pub(super) fn clamp_bounds(network: &Network, node: &Node) -> Option<Range> {
     if node.is("Relu") {
         return Some(Range::of(0.0, f32::INFINITY));

@@ -110,6 +110,8 @@ pub const OPERATORS: &[Operator] = &[
     row("RFFT2D", Kind::Other),
     row("TOPK_V2", Kind::Other),
     row("ZEROS_LIKE", Kind::Other),
+    row("READ_VARIABLE", Kind::Other).no_half(),
+    row("ASSIGN_VARIABLE", Kind::Other).data(only(&[1])).no_half(),
     row("FILL", Kind::Other),
     row("ONE_HOT", Kind::Other),
     row("RANGE", Kind::Other),

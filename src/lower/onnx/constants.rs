@@ -2,10 +2,13 @@
 
 use std::collections::HashSet;
 
-use crate::ir::{Network, ValueId};
+use itertools::Itertools;
+
+use crate::format::onnx::dtype_code;
+use crate::ir::{Attribute, Network, Node, ValueId};
 use crate::passes::duplicates::{self, Duplicate, Likeness};
 use crate::target::Target;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// The node that stands for a smaller constant would take about as much room.
 const LEAST_BYTES: usize = 256;
@@ -32,4 +35,26 @@ pub fn store_once(network: &mut Network, private: &HashSet<ValueId>, target: &Ta
     }
     let main = network.entries[0];
     network[main].nodes.splice(..0, prologue);
+    let casts = narrow(network, private);
+    network[main].nodes.splice(..0, casts);
+}
+
+/// Stores the constants of a 16-bit source in its type again, where that loses nothing. Returns the Casts back.
+fn narrow(network: &mut Network, private: &HashSet<ValueId>) -> Vec<Node> {
+    let (dtype, mut casts) = (network.stored_floats, Vec::new());
+    if dtype == DType::F32 {
+        return casts;
+    }
+    let read = network.nodes().flat_map(Node::input_values).unique().filter(|value| !private.contains(value));
+    for wide in read.collect_vec() {
+        let is_large = |tensor: &&Tensor| tensor.dtype() == DType::F32 && tensor.bytes().len() >= 2 * LEAST_BYTES;
+        let narrowed = |tensor: &Tensor| tensor.cast(dtype).filter(|narrow| narrow.to_f32() == tensor.to_f32());
+        if let Some(narrow) = network[wide].constant.as_ref().filter(is_large).and_then(narrowed) {
+            let narrow = network.add_constant(format!("{}_{dtype}", network[wide].name), narrow);
+            network[wide].constant = None;
+            casts
+                .push(network.make_node("Cast", &[narrow], &[wide]).with("to", Attribute::Int(dtype_code(DType::F32))));
+        }
+    }
+    casts
 }

@@ -121,7 +121,8 @@ impl<'a> Finder<'a> {
         let weight = node.input(linear.weight_slot)?;
         let was_quantized = node.domain == crate::ir::TFLITE_DOMAIN && tflite::quantization(&network[weight]).is_some();
         let readers = network.with_transposes(weight).flat_map(|weight| self.wiring.readers(weight));
-        (!plan.pins.contains_key(&weight) && !was_quantized && readers.count() == 1).then_some(linear)
+        let is_kept = plan.layers.get(&node.id).is_some_and(|layer| layer.keeps_weights);
+        (!plan.pins.contains_key(&weight) && !is_kept && !was_quantized && readers.count() == 1).then_some(linear)
     }
 
     fn visit(&mut self, node: &'a Node) {
@@ -182,7 +183,10 @@ impl<'a> Finder<'a> {
 
     /// Starts a group at a float value that a node quantizes and that belongs to none.
     fn copy(&mut self, value: ValueId) {
-        let is_float = !self.context.plan.stored.contains_key(&value);
+        // A value that the file has rounded already would be rounded again to other codes.
+        let is_given = |writer: &Node| writer.kind() == Kind::Quantized;
+        let is_float =
+            !self.context.plan.stored.contains_key(&value) && !self.wiring.writer(value).is_some_and(is_given);
         let is_gate = self.wiring.writer(value).and_then(gate_span).is_some();
         if self.has_floats
             && is_float

@@ -129,6 +129,8 @@ fn classical(typed: &Typed, slot: usize) -> Option<DType> {
         ("FeatureVectorizer" | "Normalizer" | "OneHotEncoder" | "Scaler", _)
         | ("LinearRegressor" | "SVMRegressor" | "TreeEnsembleRegressor", _)
         | ("LinearClassifier" | "SVMClassifier" | "TreeEnsembleClassifier", 1) => Some(F32),
+        ("LabelEncoder", _) if typed.0.attribute("values_floats").is_some() => Some(F32),
+        ("LabelEncoder", _) if typed.0.attribute("values_int64s").is_some() => Some(I64),
         _ => None,
     }
 }

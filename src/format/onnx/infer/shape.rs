@@ -26,6 +26,9 @@ pub fn of_output(network: &Network, node: &Node, slot: usize) -> Option<Shape> {
         ("com.microsoft", "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization") if slot == 0 => {
             shaped.input(0)
         }
+        ("com.microsoft", "Attention" | "EmbedLayerNormalization") if slot == 0 => {
+            Some([shaped.input(0)?.get(..2)?, &[Unknown]].concat())
+        }
         _ => None,
     }
 }

@@ -27,6 +27,7 @@ impl Translator {
                 let always = self.truth()?;
                 Some(self.branch(always, called, called, &dtypes))
             }
+            "CALL_ONCE" => self.call(body(node, "body")?, &[]).map(|_| Vec::new()),
             "WHILE" => self.repeat(node, &inputs, &dtypes),
             _ => None,
         }
@@ -38,10 +39,12 @@ impl Translator {
 
     /// A new graph of the nodes that `fill` appends.
     fn graph(&mut self, inputs: Vec<ValueId>, fill: impl FnOnce(&mut Self) -> Results) -> Option<GraphId> {
-        let around = std::mem::take(&mut self.nodes);
+        let (around, variables) = (std::mem::take(&mut self.nodes), self.variables.clone());
         let outputs =
             fill(self).map(|results| results.into_iter().map(|result| self.op("Identity", &[result])).collect());
         let nodes = std::mem::replace(&mut self.nodes, around);
+        // An assignment inside a body could not be seen outside it.
+        (std::mem::replace(&mut self.variables, variables) == self.variables).then_some(())?;
         Some(self.network.add_graph(Graph { inputs, outputs: outputs?, nodes, ..Graph::default() }))
     }
 

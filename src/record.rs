@@ -215,7 +215,7 @@ impl fmt::Display for RangeOrigin {
         match self {
             Self::Measured => f.write_str("measured"),
             Self::Static => f.write_str("static"),
-            Self::Override(position) => write!(f, "override {}", position + 1),
+            Self::Override(position) => write!(f, "override.{position}"),
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+pub use bytes::Bytes;
+
 use super::arguments::CACHE_LIMIT_MIB;
 use super::{pipelines, summary, terminal};
 use crate::cache::{self, Cache};
@@ -14,6 +16,7 @@ pub use crate::pipeline::Mode;
 use crate::pipeline::{self, Caller, Outcome, Verdict};
 use crate::progress::Progress;
 use crate::report::html;
+pub use crate::report::words::printable;
 use crate::tensor::{DType, Tensor};
 use crate::{exec, format};
 
@@ -22,10 +25,10 @@ const SETS: [&str; 2] = ["calibration", "evaluation"];
 const LABELS: &str = "(labels)";
 
 /// A name, NumPy's name for the type, a shape, and the elements in row-major order.
-pub type Array<Bytes> = (String, String, Vec<usize>, Bytes);
+pub type Array<Elements> = (String, String, Vec<usize>, Elements);
 
 /// Scores the outputs of every evaluation sample. `None` ends the run.
-pub type Metric<'a> = &'a (dyn Fn(Vec<Vec<Array<bytes::Bytes>>>) -> Option<f64> + Sync);
+pub type Metric<'a> = &'a (dyn Fn(Vec<Vec<Array<Bytes>>>) -> Option<f64> + Sync);
 
 /// A pipeline, and the samples that have been given for it.
 pub struct Job {
@@ -157,7 +160,7 @@ fn tensor((name, dtype, shape, bytes): &Array<&[u8]>) -> Result<Tensor> {
         Error::new(format!("the array `{name}` holds {dtype}, not real numbers of up to 64 bits"))
             .of_kind(ErrorKind::Samples)
     })?;
-    Tensor::from_bytes(dtype, shape.clone(), bytes::Bytes::copy_from_slice(bytes))
+    Tensor::from_bytes(dtype, shape.clone(), Bytes::copy_from_slice(bytes))
 }
 
 impl Finished {
@@ -169,7 +172,10 @@ impl Finished {
     /// What the command prints.
     pub fn text(&self) -> String {
         let fault = self.outcome.verdict.fault().map(terminal::diagnostic).unwrap_or_default();
-        plain(&(summary::outcome(&self.pipeline.file, &self.pipeline, &self.outcome, 10) + &fault))
+        plain(
+            &(summary::outcome(&self.pipeline.file, &self.pipeline, &self.outcome, 10, summary::Reader::Python)
+                + &fault),
+        )
     }
 
     /// What it prints for this pipeline with `--json`.

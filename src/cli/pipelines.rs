@@ -40,7 +40,7 @@ pub fn interpret_all(arguments: &Pipelines, mode: Mode, options: &Options) -> Re
         if options.json {
             documents.push(outcome_json(file, &pipeline, &outcome));
         } else {
-            print(&summary::outcome(file, &pipeline, &outcome, arguments.detail.limit()))?;
+            print(&summary::outcome(file, &pipeline, &outcome, arguments.detail.limit(), summary::Reader::Command))?;
         }
         if let Some(error) = outcome.verdict.fault() {
             terminal::complain(error);

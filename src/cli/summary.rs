@@ -29,6 +29,15 @@ pub fn failure(file: &Path) -> String {
 struct Sheet {
     text: String,
     limit: usize,
+    reader: Reader,
+}
+
+/// Who gets a summary.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    Command,
+    /// It has no `--all`, and may have no pipeline file to paste into.
+    Python,
 }
 
 impl Sheet {
@@ -42,7 +51,10 @@ impl Sheet {
     fn few(&self, items: impl IntoIterator<Item = String>) -> Vec<String> {
         let mut items = items.into_iter();
         let mut first = items.by_ref().take(self.limit).collect_vec();
-        first.extend(Some(items.count()).filter(|&left| left > 0).map(|left| format!("and {left} more (see `--all`)")));
+        let place = if self.reader == Reader::Command { "--all" } else { "summary" };
+        first.extend(
+            Some(items.count()).filter(|&left| left > 0).map(|left| format!("and {left} more (see `{place}`)")),
+        );
         first
     }
 
@@ -61,9 +73,9 @@ impl Sheet {
     }
 }
 
-pub fn outcome(file: &Path, pipeline: &Pipeline, outcome: &Outcome, limit: usize) -> String {
+pub fn outcome(file: &Path, pipeline: &Pipeline, outcome: &Outcome, limit: usize, reader: Reader) -> String {
     let export = &pipeline.export;
-    let mut sheet = Sheet { text: String::new(), limit };
+    let mut sheet = Sheet { text: String::new(), limit, reader };
     let fate =
         |path: &Path, changed: &bool| [format!("{}{}", path.display(), if *changed { "" } else { " (unchanged)" })];
     match &outcome.verdict {
@@ -122,9 +134,11 @@ fn add_findings(sheet: &mut Sheet, record: &Record) {
         let reasons = grouped(&record.raised, |raised| raised.reason.as_str());
         sheet
             .add("raised", reasons.iter().map(|(reason, nodes)| format!("{}; {reason}", counted(nodes.len(), "node"))));
-        let pins = sheet.few(record.raised.iter().map(|raised| raised.pin.clone()));
-        sheet.add("to pin", ["add to the pipeline file:".to_owned()]);
-        sheet.add("", pins.iter().flat_map(|pin| pin.lines()).map(str::to_owned));
+        if sheet.reader == Reader::Command {
+            let pins = sheet.few(record.raised.iter().map(|raised| raised.pin.clone()));
+            sheet.add("to pin", ["add to the pipeline file:".to_owned()]);
+            sheet.add("", pins.iter().flat_map(|pin| pin.lines()).map(str::to_owned));
+        }
     }
     sheet.add("notes", sheet.few(record.notes.iter().cloned()));
 }
@@ -141,8 +155,11 @@ fn tally(kinds: impl Iterator<Item = String>) -> String {
 }
 
 pub fn plan(file: &Path, record: &Record, limit: usize) -> String {
-    let mut sheet =
-        Sheet { text: heading(file, STRONG, &format!("a plan for {}", counted(record.nodes.len(), "node"))), limit };
+    let mut sheet = Sheet {
+        text: heading(file, STRONG, &format!("a plan for {}", counted(record.nodes.len(), "node"))),
+        limit,
+        reader: Reader::Command,
+    };
     let shaping = record.settings.iter().filter(|(key, _)| !key.starts_with("optimize."));
     sheet.add("settings", shaping.map(|(key, value)| format!("{key} = {value}")));
     sheet.add(

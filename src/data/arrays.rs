@@ -184,7 +184,9 @@ fn pair_up(
     let candidates = (0..file.names.len()).filter(|&index| Some(index) != labels).collect_vec();
     let array_for = |(input, renamed): (&Input, Option<&String>)| match (renamed, &candidates[..]) {
         (_, &[lone])
-            if lone_needs_no_name && entry.inputs.len() == 1 && (renamed.is_none() || file.names[lone].is_empty()) =>
+            if lone_needs_no_name
+                && entry.inputs.len() == 1
+                && (renamed.is_none() && source.given.is_none() || file.names[lone].is_empty()) =>
         {
             Ok(lone)
         }

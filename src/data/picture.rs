@@ -46,6 +46,10 @@ fn open(bytes: Cow<'_, [u8]>, format: ImageFormat) -> Result<impl ImageDecoder> 
 }
 
 fn damaged(cause: image::ImageError) -> Error {
+    if let image::ImageError::Unsupported(feature) = cause {
+        return Error::new(format!("this kind of image cannot be decoded ({feature})"))
+            .with_help("save it as a PNG, or leave it out");
+    }
     Error::new(format!("the image is cut short or damaged ({})", cause.to_string().trim()))
 }
 

@@ -63,7 +63,7 @@ impl Requests {
                 requests.overridden_bits.extend(rule.weight_bits.map(|_| node));
                 let request = requests.entry(node);
                 request.apply(rule);
-                request.reason = Some(format!("override {}", index + 1));
+                request.reason = Some(format!("override.{index}"));
                 request.check(target, &key)?;
             }
         }

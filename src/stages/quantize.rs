@@ -20,11 +20,14 @@ use crate::{exec, lower};
 /// More than these are of no use to paste.
 const MOST_PRINTED_OVERRIDES: usize = 12;
 const ACCEPT: &str = "To accept the result as it is:\n\n[accuracy]\nmin-sqnr-db = -inf";
+const FLOOR_DECIDES: &str = "The floor asks for more precision than `max-metric-drop` does. To go by the metric alone, add \
+    `min-sqnr-db = -inf` under [accuracy].";
 
 pub fn quantize(refined: &Refined<'_>) -> Result<Artifact> {
     let first = refined.attempt(&refined.constraints, 1)?;
+    let has_metric_limit = first.scores.is_some();
     let mut allowance = Allowance::from_now(&refined.optimized.settings.quantize);
-    let (attempt, raised, mut shortfall) = match refined.missed(&first).cloned() {
+    let (attempt, raised, shortfall) = match refined.missed(&first).cloned() {
         Some(missed) => refined.meet(first, &missed, &mut allowance)?,
         None => (first, Vec::new(), None),
     };
@@ -33,11 +36,12 @@ pub fn quantize(refined: &Refined<'_>) -> Result<Artifact> {
     if let Some(key) = allowance.ended_by {
         let missed = refined.missed(&attempt).map(|missed| format!(", and {}", missed.message())).unwrap_or_default();
         record.notes.push(format!("`{key}` ended the search for precision early{missed}."));
-        shortfall
-            .iter_mut()
-            .for_each(|shortfall| shortfall.help.insert_str(0, &format!("`{key}` ended the search early.\n")));
     } else if let Some(missed) = refined.missed(&attempt).filter(|_| shortfall.is_none()) {
         record.notes.push(format!("Raising precision further does not help, and {}.", missed.message()));
+    }
+    let tightest = refined.tightest(&attempt).map(|check| check.criterion.demand);
+    if has_metric_limit && !record.raised.is_empty() && tightest == Some(Demand::Floor) {
+        record.notes.push(FLOOR_DECIDES.to_owned());
     }
     record.shortfall = shortfall.or_else(|| refined.nothing_quantized(&attempt));
     let Tuned { recipe, planned, quantization, .. } = attempt.tuned;
@@ -146,7 +150,11 @@ impl Refined<'_> {
     fn log(&self, number: usize, raised: usize, attempt: &Attempt) {
         let standing =
             self.missed(attempt).or(self.tightest(attempt)).map_or("nothing is missed".into(), Check::standing);
-        self.context.progress.log(&format!("attempt {number}, with {raised} of the nodes raised: {standing}"));
+        let score = attempt
+            .scores
+            .map(|scores| format!("; the metric is {:.4}, against {:.4}", scores.quantized, scores.float));
+        let score = score.unwrap_or_default();
+        self.context.progress.log(&format!("attempt {number}, with {raised} of the nodes raised: {standing}{score}"));
     }
 
     /// Gives the attempt to write, with the nodes that it raises, or the reason to write none.
@@ -186,8 +194,12 @@ impl Refined<'_> {
             } else {
                 "Lower the limit, add samples, or try `effort = \"best\"`."
             };
-            let reach =
-                "That is the best figure reached by raising precision as far as the target and the overrides allow.";
+            let reach = match allowance.ended_by {
+                Some(key) => &format!("That is the best figure reached before `{key}` ended the search."),
+                None => {
+                    "That is the best figure reached by raising precision as far as the target and the overrides allow."
+                }
+            };
             let shortfall = Shortfall {
                 message: fault.message(),
                 help: format!("{reach}\nThe tensors most at fault: {at_fault}.\n{way}"),

@@ -154,6 +154,36 @@ mod unix {
     }
 
     #[test]
+    fn a_network_that_is_rewritten_during_a_run_is_named() {
+        use std::io::Write;
+
+        // The second has an unknown field of 257 MiB, and so is mapped.
+        for padding in [&[][..], &[0xa2, 0x06, 0x80, 0x80, 0xc0, 0x80, 0x01]] {
+            let project = Project::small();
+            let mut network = File::options().append(true).open(project.path("net.onnx")).unwrap();
+            network.write_all(padding).unwrap();
+            network
+                .set_len(network.metadata().unwrap().len() + if padding.is_empty() { 0 } else { 257 << 20 })
+                .unwrap();
+            // The run waits for its samples, a pipe, once it has read the network.
+            assert!(Command::new("mkfifo").arg(project.path("rows.csv")).status().unwrap().success());
+            project.patch("a.toml", r#"arrays = "samples.npz""#, r#"manifest = "rows.csv""#);
+            project.write("x.txt", "1 2 3 4 ".repeat(196));
+            let arguments = ["run", "a.toml"];
+            let run = project.command(&arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+            let mut pipe = File::options().write(true).open(project.path("rows.csv")).unwrap();
+            network.set_len(0).unwrap();
+            pipe.write_all(b"0,0,x.txt").unwrap();
+            drop(pipe);
+            Ran::from(run.wait_with_output().unwrap())
+                .exits(2)
+                .complains("net.onnx")
+                .complains("changed during the run");
+            assert!(!project.path("out").exists());
+        }
+    }
+
+    #[test]
     fn new_files_get_ordinary_permissions_and_replaced_ones_keep_theirs() {
         let project = Project::small();
         project.write("a.snap", "");

@@ -15,6 +15,7 @@ mod project;
 
 mod cache;
 mod commands;
+mod compare;
 mod examples;
 mod faults;
 mod init;

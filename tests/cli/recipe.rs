@@ -60,7 +60,7 @@ fn another_network_or_other_settings_are_named() {
     assert_refused(
         &project,
         &["--set", "calibration.0.inputs={ images = \"other\" }"],
-        "`calibration.1.inputs.images`",
+        "`calibration.0.inputs.images`",
     );
     // Where the samples lie is no part of the result.
     project.quantline(&["build", "a.toml", "--set", "calibration.0.arrays=moved.npz"]).exits(0);

@@ -121,3 +121,31 @@ fn names_in_the_report_stay_text() {
     let page = project.read("out/r.html");
     assert!(page.contains("&quot;&gt;&lt;img src=x&gt;&amp;") && !page.contains("<img"));
 }
+
+#[test]
+fn a_snapshot_names_an_override_as_set_does() {
+    let project = Project::small();
+    project.quantline(&["run", "a.toml", "--set", FLOAT_HEAD]).exits(0);
+    let snapshot = project.read("a.snap");
+    assert!(snapshot.contains("# override.0\n"), "{snapshot}");
+    let sets = snapshot.lines().filter(|line| line.starts_with("override.")).flat_map(|line| ["--set", line]);
+    project.quantline(&["check", "a.toml"].into_iter().chain(sets).collect::<Vec<_>>()).exits(0);
+
+    let format_1 = snapshot.replace("snapshot 2", "snapshot 1").replace("# override.0", "# override 1");
+    project.write("old.snap", format_1.replace("override.0", "override.1"));
+    project.quantline(&["diff", "old.snap", "a.snap"]).exits(0);
+}
+
+#[test]
+fn a_printed_override_can_be_pasted_whatever_the_name_holds() {
+    let project = Project::small();
+    project.patch("net.onnx", "/conv/", "\t\n\"\\\x7f/").patch("net.onnx", "/dense/", "/\r\n\t'\x1b/");
+    project.write("a.toml", format!("{SMALL_PIPELINE}accuracy.min-sqnr-db = 45\n"));
+    let printed = project.quantline(&["run", "a.toml", "--all"]).exits(0).stdout;
+    let is_of_override = |line: &&str| line.starts_with("[[") || line.split(' ').nth(1) == Some("=");
+    let pasted = printed.lines().map(str::trim).filter(is_of_override).collect::<Vec<_>>().join("\n");
+    assert!(pasted.contains(r"\t\n"), "{printed}");
+    project.write("a.toml", project.read("a.toml") + &pasted);
+    assert_eq!(project.quantline(&["run", "a.toml", "--json"]).exits(0).json()[0]["raised"], serde_json::json!([]));
+    project.quantline(&["check", "a.toml"]).exits(0);
+}

@@ -75,6 +75,51 @@ fn the_library_writes_the_bytes_that_a_pipeline_does() {
     }
 }
 
+#[cfg(feature = "cli")]
+#[test]
+fn sequences_give_the_bytes_that_a_pipeline_with_a_state_does() {
+    use npyz::WriterBuilder;
+
+    let mut builder = NetworkBuilder::default();
+    let [state, x] = ["state", "x"].map(|name| builder.input(name, &[1, 64]));
+    let [w, v] =
+        [("w", noise(1, 64, 64) / 4.0), ("v", noise(2, 64, 4))].map(|(name, w)| builder.constant(name, w.view()));
+    let sum = builder.node("sum", "Add", &[state, x], &[]);
+    let next = builder.node("next", "MatMul", &[sum, w], &[]);
+    let y = builder.node("y", "MatMul", &[next, v], &[]);
+    let (network, folder) = (builder.finish(&[y, next]).unwrap(), tempfile::tempdir().unwrap());
+    let path = |name: &str| folder.path().join(name);
+    network.save(path("float.onnx")).unwrap();
+
+    let steps =
+        |seed| noise(seed, 12, 64).outer_iter().map(|x| [Input::new("x", x.insert_axis(Axis(0)))]).collect::<Vec<_>>();
+    let mut settings = everywhere();
+    assert_eq!(
+        Quantizer::new(network.clone(), &settings).unwrap().refine_sequence(steps(0)).unwrap_err().kind(),
+        ErrorKind::Settings
+    );
+    settings.states.push(Default::default());
+    (settings.states[0].input, settings.states[0].output) = (Some("state".into()), Some("next".into()));
+    let mut quantizer = Quantizer::new(Network::load(path("float.onnx")).unwrap(), &settings).unwrap();
+    for seed in 0..8 {
+        let (mut content, options) = (Vec::new(), npyz::WriteOptions::<f32>::new().default_dtype().shape(&[12, 64]));
+        let mut writer = options.writer(&mut content).begin_nd().unwrap();
+        writer.extend(noise(seed, 12, 64)).and_then(|()| writer.finish()).unwrap();
+        std::fs::write(path(&format!("{seed}.npy")), content).unwrap();
+        if seed < 6 { quantizer.refine_sequence(steps(5 - seed)) } else { quantizer.evaluate_sequence(steps(seed)) }
+            .unwrap();
+    }
+    assert!(quantizer.range("state").unwrap().max > 0.1);
+    let pipeline = "network.path = 'float.onnx'\nexport.path = 'out.onnx'\nquantize.integer = 'everywhere'
+        calibration = [{ arrays = '[0-5].npy' }]\nevaluation = [{ arrays = '[67].npy' }]
+        state = [{ input = 'state', output = 'next' }]";
+    std::fs::write(path("a.toml"), pipeline).unwrap();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_quantline"));
+    let ran = command.args(["run", "--no-cache"]).arg(path("a.toml")).output().unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    assert!(exported(&mut quantizer) == std::fs::read(path("out.onnx")).unwrap());
+}
+
 #[test]
 fn evaluation_samples_judge_in_place_of_held_out_ones() {
     assert!(calibrated(1).export().unwrap().accuracy().is_none());

@@ -56,10 +56,30 @@ impl Snapshot {
         if lines.last().is_none_or(|last| last.section != Section::Export) {
             return Err(damaged("it ends before its [export] section".to_owned()));
         }
+        if version(&text) == Some(1) {
+            lines.iter_mut().for_each(count_overrides_from_zero);
+        }
         let has_gptq =
             lines.iter().any(|line| line.name == "quantize.compensated-rounding" && line.words().eq(["true"]));
         lines.iter_mut().for_each(|line| line.follows_gptq = has_gptq);
         Ok(Self { lines })
+    }
+}
+
+/// Format 1 counts them from 1: `override.1.nodes` among the settings, and `override 1` in a reason.
+fn count_overrides_from_zero(line: &mut Line) {
+    let renumbered = |text: &str, before: &str| {
+        let (start, rest) = text.split_once(before)?;
+        let digits = rest.find(|found: char| !found.is_ascii_digit()).unwrap_or(rest.len());
+        Some(format!("{start}override.{}{}", rest[..digits].parse::<usize>().ok()?.checked_sub(1)?, &rest[digits..]))
+    };
+    let (part, before) = match line.section {
+        Section::Settings => (&mut line.name, "override."),
+        _ => (&mut line.remark, "override "),
+    };
+    if let Some(new) = renumbered(part, before) {
+        line.text = renumbered(&line.text, before).unwrap_or_else(|| line.text.clone());
+        *part = new;
     }
 }
 

@@ -81,7 +81,7 @@ fn record() -> Record {
             node("head", "Gemm", Compute::Float, "search"),
         ],
         tensors: vec![
-            tensor("image", Role::Activation, CODES, image, 114, "override 1"),
+            tensor("image", Role::Activation, CODES, image, 114, "override.0"),
             tensor("conv.weight", Role::Weight, weights(8), Range::of(-0.5, 0.5), 0, "default"),
             tensor("features", Role::Activation, CODES, features, 36, "tied to 12"),
         ],
@@ -169,7 +169,7 @@ fn changes_do_not_match() {
         |a| a.tensors[2].offset = Some(46),
         |a| a.tensors[1].scale = Some(Range::of(0.0045, 0.0045)),
         |a| a.tensors[1].storage = weights(4),
-        |a| a.tensors[0].reason = "override 2".into(),
+        |a| a.tensors[0].reason = "override.1".into(),
         |a| a.tensors[2].reason = "tied to 13".into(),
         |a| a.tensors.push(a.tensors[2].clone()),
         |a| a.nodes[0].own_db = Some(39.0),
@@ -204,7 +204,7 @@ fn an_output_may_move_by_its_standard_error_and_by_two_after_gptq() {
 fn a_rewrite_keeps_matching_lines_unless_the_inputs_changed() {
     let mut record = record();
     record.nodes[0].accumulated_db = Some(36.4);
-    record.nodes[1].reason = "override 2".into();
+    record.nodes[1].reason = "override.1".into();
     let changed_lines = |record: &Record| {
         let text = Snapshot::of(record).unwrap().text(Some(&original()));
         text.lines().zip(original().text(None).lines()).filter(|(a, b)| a != b).count()

@@ -85,7 +85,7 @@ fn same_db(a: f64, b: f64, tolerance: f64) -> bool {
     within(a.min(NOISELESS_DB), b.min(NOISELESS_DB), tolerance)
 }
 
-/// Word for word, but for figures. A number that names something, as in `override 2` or `tied to 12`, is no figure.
+/// Word for word, but for figures. A number that names something, as in `tied to 12`, is no figure.
 pub fn same_remark(a: &str, b: &str) -> bool {
     if a == b {
         return true;
@@ -95,7 +95,7 @@ pub fn same_remark(a: &str, b: &str) -> bool {
         let [x, y] =
             [a[index], b[index]].map(|word| word.trim_start_matches('(').trim_end_matches([')', ',', ';', ':', '.']));
         let is_whole = x.bytes().chain(y.bytes()).all(|digit| digit.is_ascii_digit());
-        let names = is_whole && index > 0 && matches!(a[index - 1].trim_start_matches('('), "override" | "to");
+        let names = is_whole && index > 0 && a[index - 1].trim_start_matches('(') == "to";
         let [x_ends, y_ends] = [ends(x.trim_end_matches('%'))?, ends(y.trim_end_matches('%'))?];
         if x.ends_with("dB") || a.get(index + 1).is_some_and(|unit| unit.starts_with("dB")) {
             return Some(same_db(x_ends[0], y_ends[0], DECIBELS));

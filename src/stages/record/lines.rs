@@ -145,7 +145,7 @@ impl Recorder<'_> {
             Stored::Weights(id, slot) => {
                 let ((_, form), weight) = (plan.weight_forms(id).find(|(own, _)| *own == slot)?, &node?.input(slot)?);
                 let reason = match plan.pins.get(weight) {
-                    Some(pin) => format!("override {}", pin.index + 1),
+                    Some(pin) => format!("override.{}", pin.index),
                     None if form.saturates => "target rule: pairs fit 16 bits".to_owned(),
                     None => plan.nodes[&id].reason.clone(),
                 };
@@ -192,7 +192,7 @@ impl Recorder<'_> {
         match encoding.pin {
             _ if encoding.fixed.is_some() => "target rule: fixed scale".to_owned(),
             _ if encoding.members[0] != value => format!("tied to {}", network[encoding.members[0]].name),
-            Some(pin) => format!("override {}", pin.index + 1),
+            Some(pin) => format!("override.{}", pin.index),
             None if network[value].constant.is_some() => "its own values".to_owned(),
             None if settings.refine.strategy == Some(Strategy::Static) => "static".to_owned(),
             None if is_scaled => format!("{}, channels scaled", settings.method()),

@@ -34,7 +34,7 @@ pub fn listed(optimized: &Optimized) -> Vec<(String, String)> {
     lines
 }
 
-/// Tables as dotted keys and TOML values. The tables of a list count from 1.
+/// Tables as dotted keys and TOML values. The tables of a list count from 0, as in `--set`.
 pub fn dotted_keys(tables: &impl serde::Serialize) -> Vec<(String, String)> {
     let mut lines = Vec::new();
     flatten(String::new(), toml::Value::try_from(tables).expect("settings are plain data"), &mut lines);
@@ -47,7 +47,7 @@ fn flatten(key: String, value: toml::Value, lines: &mut Vec<(String, String)>) {
     match value {
         toml::Value::Table(table) => table.into_iter().for_each(|(inner, value)| flatten(under(&inner), value, lines)),
         toml::Value::Array(tables) if tables.iter().all(toml::Value::is_table) => {
-            tables.into_iter().enumerate().for_each(|(index, table)| flatten(under(&(index + 1)), table, lines));
+            tables.into_iter().enumerate().for_each(|(index, table)| flatten(under(&index), table, lines));
         }
         toml::Value::Array(ends) if ends.iter().all(toml::Value::is_float) => {
             let mut ends = ends.iter().filter_map(toml::Value::as_float).map(|end| format!("{:?}", end as f32));

@@ -17,8 +17,11 @@ pub fn refuse_newer(content: &[u8], file: &str) -> Result<()> {
     }
 }
 
-/// By its name or its first line.
+/// By its name or its first line. A pipe, as from `<(git show ...)`, can be read only once, and is taken for one.
 pub fn is_snapshot(file: &Path) -> bool {
+    if file.metadata().is_ok_and(|about| !about.is_file() && !about.is_dir()) {
+        return true;
+    }
     let mut start = Vec::new();
     _ = std::fs::File::open(file).and_then(|file| file.take(64).read_to_end(&mut start));
     file.extension().is_some_and(|extension| extension == "snap") || decode(&start).starts_with(HEADER)

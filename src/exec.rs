@@ -188,8 +188,8 @@ impl Program {
         let steps = &self.schedules[&graph].steps[state.next_step..stop];
         Machine::new(self, &mut state.values, &mut ()).run_steps(steps)?;
         state.next_step = stop;
-        for item in state.values.values_mut() {
-            if let Item::Array(array) = item {
+        for output in steps.iter().flat_map(|step| step.node.output_values()) {
+            if let Some(Item::Array(array)) = state.values.get_mut(&output) {
                 array.settle();
             }
         }

@@ -32,12 +32,14 @@ pub enum SelectionKind {
     Rows,
 }
 
-/// The nodes that cannot be executed, and why.
+/// What is left out when a network runs: the nodes that cannot be executed, and unused outputs.
 #[derive(Default)]
 pub struct Cut {
     nodes: HashSet<NodeId>,
     /// Names each such operator. `None` if there is none.
     pub refusal: Option<Error>,
+    /// So many of the main entry's last outputs are not returned, because nothing looks at them.
+    pub unused_outputs: usize,
 }
 
 impl SelectionKind {
@@ -118,7 +120,7 @@ impl Cut {
             unrunnable.as_ref().map_or_else(|| !exec::can_execute(node), |nodes| nodes.contains(&node.id))
         };
         let nodes = network.nodes().filter(is_unknown).map(|node| node.id).collect();
-        Self { nodes, refusal: Some(refusal.at_key("network.path")) }
+        Self { nodes, refusal: Some(refusal.at_key("network.path")), unused_outputs: 0 }
     }
 
     /// Adds the operators that fail on a sample, such as those on text, as long as no layer follows them.
@@ -184,8 +186,14 @@ impl Runnable {
                     inner.extend(scores);
                 }
             }
-            let mut outputs =
-                whole[entry].outputs.iter().copied().filter(|output| !behind.contains(output)).collect_vec();
+            let unused = if entry == whole.entries[0] { cut.unused_outputs } else { 0 };
+            let mut outputs = whole[entry]
+                .outputs
+                .iter()
+                .copied()
+                .dropping_back(unused)
+                .filter(|output| !behind.contains(output))
+                .collect_vec();
             own_outputs.insert(entry, outputs.len());
             outputs.extend(inner.into_iter().chain(choices));
             network[entry].outputs = outputs;

@@ -206,13 +206,17 @@ impl StoredInput {
     fn nearest(&self, network: &Network) -> Result<Weights> {
         let (linear, grid) = self.dense();
         let stored = network[self.input.weight].constant.as_ref().expect("weights are constant");
-        round_nearest(&linear, &grid, &self.input.to_matrix(stored), &vec![0.0; linear.rows()])
+        let mut matrix = self.input.to_matrix(stored).to_f32().into_owned();
+        matrix.iter_mut().zip(self.column_scales.iter().cycle()).for_each(|(weight, scale)| *weight /= scale);
+        round_nearest(&linear, &grid, &Tensor::vector(matrix), &vec![0.0; linear.rows()])
     }
 
     /// The floats that the codes stand for, in the stored shape.
     pub fn restored(&self, weights: &Weights) -> Tensor {
         let (linear, grid) = self.dense();
-        self.input.to_stored(&Tensor::vector(weights.restored(&linear, &grid)))
+        let mut matrix = weights.restored(&linear, &grid);
+        matrix.iter_mut().zip(self.column_scales.iter().cycle()).for_each(|(weight, scale)| *weight *= scale);
+        self.input.to_stored(&Tensor::vector(matrix))
     }
 }
 

@@ -3,19 +3,23 @@
 use std::collections::BTreeMap;
 
 use super::{Compute, Context, Decision, Plan, WeightForm, layers};
-use crate::ir::{Node, NodeId, TFLITE_DOMAIN, ValueId, WeightInput};
+use crate::ir::{Network, Node, NodeId, TFLITE_DOMAIN, ValueId, WeightInput};
 use crate::settings::{Activations, Granularity};
 
 /// What a further node or constant adds to a file, besides the names that it holds.
 const NODE_BYTES: usize = 40;
 /// With fewer weights, taking ranges at each step costs a recurrent kernel more than its integers save.
 const LEAST_RUNTIME_WEIGHTS: usize = 1 << 15;
+/// With fewer rows, a scale for each column would show in the file's size.
+const LEAST_BALANCED_ROWS: usize = 128;
 
 /// One of the weights of a node that is no plain layer.
 #[derive(Debug, Clone)]
 pub struct StoredInput {
     pub input: WeightInput,
     pub form: WeightForm,
+    /// What each column is divided by before it is rounded. Empty where the kernel could not multiply it back.
+    pub column_scales: Vec<f32>,
 }
 
 /// Gives integer weights to the operators that placement left in float, and takes them from layers where they add bytes.
@@ -133,10 +137,30 @@ pub(super) fn inputs(context: &Context<'_>, plan: &Plan) -> BTreeMap<NodeId, Vec
                 saturates: compute == Compute::Runtime && context.target.saturates,
                 pin,
             };
-            StoredInput { input, form }
+            let is_balanced = compute == Compute::WeightsOnly
+                && !has_one_scale
+                && input.slot == 1
+                && input.rows() >= LEAST_BALANCED_ROWS
+                && ["LSTM", "GRU", "RNN"].iter().any(|op| node.is(op));
+            let column_scales = if is_balanced { mean_magnitudes(context.network, &input) } else { Vec::new() };
+            StoredInput { input, form, column_scales }
         };
         let inputs: Vec<_> = context.network.weight_inputs(node).into_iter().map(stored).collect();
         (!inputs.is_empty()).then_some((node.id, inputs))
     };
     context.network.nodes().filter_map(of_node).collect()
+}
+
+/// Of each column. A recurrent layer's features, such as the bins of a spectrum, can differ a thousandfold in size, and
+/// training gives the large ones small weights, which one step for the whole row would round away.
+fn mean_magnitudes(network: &Network, input: &WeightInput) -> Vec<f32> {
+    let mut sums = vec![0.0; input.columns()];
+    let matrix = input.to_matrix(network[input.weight].constant.as_ref().expect("weights are constant"));
+    for row in matrix.to_f32().chunks_exact(input.columns()) {
+        sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += weight.abs());
+    }
+    sums.into_iter()
+        .map(|sum| sum / input.rows() as f32)
+        .map(|mean| if mean.is_normal() { mean } else { 1.0 })
+        .collect()
 }

@@ -87,7 +87,11 @@ impl Qdq<'_> {
             if !in_integers {
                 let [codes, scales] =
                     [("quantized", codes), ("scale", scales)].map(|(role, it)| constant(draft, weight, role, it));
-                let unscaled = compute(draft, "Cast", &[codes], (weight, "codes"), DType::F32);
+                let mut unscaled = compute(draft, "Cast", &[codes], (weight, "codes"), DType::F32);
+                if !stored.column_scales.is_empty() {
+                    let columns = constant(draft, weight, "column_scale", Tensor::vector(stored.column_scales.clone()));
+                    unscaled = compute(draft, "Mul", &[unscaled, columns], (weight, "balanced"), DType::F32);
+                }
                 node.set_input(input.slot, compute(draft, "Mul", &[unscaled, scales], (weight, "float"), DType::F32));
             } else if node.is("LSTM") {
                 let scales = scales.reshaped(&input.shape[..2]);

@@ -72,7 +72,7 @@ pub fn append(draft: &mut Draft, mut node: Node, output: Option<Params>, plan: &
 
 /// Appends a node that is no plain layer, with its weights as integers if the plan says so.
 pub fn append_other(draft: &mut Draft, mut node: Node, plan: &Plan, quantization: &Quantization) {
-    for (StoredInput { input, form }, weights) in quantization.stored_inputs(plan, node.id) {
+    for (StoredInput { input, form, .. }, weights) in quantization.stored_inputs(plan, node.id) {
         let mut value = Value::constant(draft.network[input.weight].name.clone(), input.to_stored(&weights.codes));
         let kept = (0..input.shape.len()).find(|axis| !input.summed.contains(axis));
         let (axis, count) =

@@ -130,7 +130,7 @@ impl Cut {
         }
         let sample = samples.get(0)?;
         while let Some((node, cause)) = float.program.first_failure(&sample) {
-            let alone = Self { nodes: [node].into(), refusal: None };
+            let alone = Self { nodes: [node].into(), ..Self::default() };
             if !alone.before_layers(network).is_empty() || !self.nodes.insert(node) {
                 break;
             }

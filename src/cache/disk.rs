@@ -9,15 +9,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 
 use crate::error::{InFile, Result};
+use crate::tensor::Tensor;
 
 pub fn map(path: &Path) -> Result<Bytes> {
     File::open(path).and_then(|file| map_file(&file)).in_file(path)
 }
 
-/// The same bytes in a nameless temporary file, so that the system need not keep them in memory.
-pub fn spill(bytes: &[u8]) -> std::io::Result<Bytes> {
-    let mut file = tempfile::tempfile()?;
-    std::io::Write::write_all(&mut file, bytes).and_then(|()| map_file(&file))
+/// Moves a tensor to a nameless temporary file, if there is room, so that the system need not keep it in memory.
+pub fn spill(tensor: Tensor) -> Tensor {
+    let written = |mut file: File| std::io::Write::write_all(&mut file, tensor.bytes()).and_then(|()| map_file(&file));
+    let bytes = tempfile::tempfile().and_then(written).ok();
+    bytes.and_then(|bytes| Tensor::from_bytes(tensor.dtype(), tensor.shape().to_vec(), bytes).ok()).unwrap_or(tensor)
 }
 
 fn map_file(file: &File) -> std::io::Result<Bytes> {

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::mem;
 
 use super::Rewrite;
+use crate::cache::disk;
+use crate::exec;
 use crate::format::onnx::{dtype_code, dtype_of_code, infer_types};
 use crate::ir::{Attribute, Format, Kind, Network, Node, Value, ValueId};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 
 fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
@@ -25,12 +27,13 @@ pub fn widen(network: &mut Network) -> Option<Rewrite> {
     let stored = stored.filter(|_| network.format == Format::Onnx)?;
     network.stored_floats = stored;
 
-    let mut halves = HashMap::new();
+    let (mut halves, is_large) = (HashMap::new(), exec::is_large(network));
+    let kept = |wide: Tensor| if is_large && wide.shape().len() > 1 { disk::spill(wide) } else { wide };
     for (id, value) in network.values.iter_mut().enumerate() {
         if let Some(dtype) = value.dtype.filter(|&dtype| is_half(dtype)) {
             halves.insert(ValueId(id), dtype);
             (value.dtype, value.constant) =
-                (Some(DType::F32), value.constant.take().and_then(|it| it.cast(DType::F32)));
+                (Some(DType::F32), value.constant.take().and_then(|it| it.cast(DType::F32)).map(kept));
         }
     }
     let mut widening = Widening { network, halves };

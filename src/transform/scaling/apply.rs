@@ -86,7 +86,7 @@ impl Scaling {
         let layers = self.layers.iter().map(|(node, factors)| self.layer(&original, nodes.get(node)?, *factors));
         let layers = layers.collect::<Option<Vec<_>>>()?;
         let is_large = exec::is_large(&original);
-        let stored = |weights: Tensor| if is_large { spilled(weights) } else { weights };
+        let stored = |weights: Tensor| if is_large { disk::spill(weights) } else { weights };
         let weights: Vec<_> = layers.par_iter().map(|layer| layer.weights(&original).map(stored)).collect();
         for (layer, weights) in layers.iter().zip(weights) {
             edits.replace(layer.node, layer.linear.weight_slot, weights?)?;
@@ -99,12 +99,6 @@ impl Scaling {
         }
         edits.finish()
     }
-}
-
-/// Moves weights to a temporary file, if there is room for them.
-fn spilled(weights: Tensor) -> Tensor {
-    let bytes = disk::spill(weights.bytes()).ok();
-    bytes.and_then(|bytes| Tensor::from_bytes(weights.dtype(), weights.shape().to_vec(), bytes).ok()).unwrap_or(weights)
 }
 
 impl ScaledLayer<'_> {

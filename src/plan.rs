@@ -25,6 +25,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::States;
 use crate::error::Result;
 use crate::format::tflite;
 use crate::ir::{Format, Kind, Linear, Network, Node, NodeId, ValueId, Wiring};
@@ -196,7 +197,7 @@ impl Plan {
             constraints,
             end_to_end,
             is_static,
-            is_decoder: network.main().inputs.iter().any(|&input| network[input].name.starts_with("past")),
+            is_decoder: States::find(network, &[])?.is_cache,
             fusions: fusions::find(network, &wiring),
             padded: masks::Padded::find(network, &wiring),
             domain_limits: domains::find(network, &wiring),

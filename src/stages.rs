@@ -191,7 +191,7 @@ impl Optimized {
 
     /// The tensors that would have to be calibrated behind an operator that cannot be executed.
     fn ranges_behind(&self, cut: &Cut) -> Vec<ValueId> {
-        let behind = cut.behind(&self.network);
+        let behind = cut.before_layers(&self.network);
         self.plan.ranged_values(&self.network).filter(|value| !self.is_static() && behind.contains(value)).collect()
     }
 

@@ -114,7 +114,7 @@ mod tests {
     fn folding_and_scaling_leave_a_tied_table_tied() {
         let source = sketch(
             17,
-            "input x 2,40; t = random 70,40; k = float 3; i = ints 1,5; e = Gather t i; h = Add e x; \
+            "input x 2,40; t = random 70,40; k = float 3; input i 2 int64; e = Gather t i; h = Add e x; \
              a = Transpose t; b = Transpose t; p = MatMul h a; y = Mul p k; z = MatMul x b; return y z",
         );
         let mut network = source.clone();

@@ -120,3 +120,39 @@ impl Steps<'_> {
         Some(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::passes::sketch::{assert_close, run, sketch};
+    use crate::passes::{FoldedConstants, optimize};
+    use crate::settings::Optimize;
+
+    #[test]
+    fn a_fused_layer_becomes_the_operators_that_it_stands_for() {
+        let cases = [
+            (
+                "input x 1,2,3,3; w = random 2,2,1,1",
+                "y = FusedConv x w _ x activation=LeakyRelu activation_params=[0.3]",
+                "a = Conv x w; b = Add a x; y = LeakyRelu b alpha=0.3",
+            ),
+            (
+                "input x 2,3; w = random 4,3",
+                "y = FusedGemm x w transB=1 activation=HardSigmoid activation_alpha=0.4",
+                "a = Gemm x w transB=1; y = HardSigmoid a alpha=0.4",
+            ),
+            (
+                "input x 2,3,4; w = random 5,2; k = float 0.5",
+                "y = FusedMatMul x w transA=1 transBatchA=1 transB=1 alpha=0.5",
+                "a = Transpose x perm=[1,2,0]; b = Transpose w; c = MatMul a b; y = Mul c k",
+            ),
+        ];
+        for (given, fused, plain) in cases {
+            let [mut network, plain] = [fused, plain].map(|nodes| sketch(17, &format!("{given}; {nodes}; return y")));
+            "com.microsoft".clone_into(&mut network.graphs[0].nodes[0].domain);
+            crate::format::onnx::infer_types(&mut network);
+            optimize(&mut network, &Optimize::default(), &|_| false, &FoldedConstants::default()).unwrap();
+            assert!(network.nodes().any(|node| network.linear(node).is_some()), "{fused}");
+            assert_close(&run(&network), &run(&plain), fused);
+        }
+    }
+}

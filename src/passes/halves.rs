@@ -111,3 +111,25 @@ impl Widening<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::passes::sketch::{operators, sketch};
+
+    #[test]
+    fn the_ends_and_an_unknown_operator_keep_their_types() {
+        let mut network =
+            sketch(17, "input x 1,4; w = random 4,4; a = MatMul x w; b = Twist a; y = MatMul b w; return y");
+        for value in &mut network.values {
+            (value.dtype, value.constant) =
+                (Some(DType::F16), value.constant.take().and_then(|it| it.cast(DType::F16)));
+        }
+        widen(&mut network).unwrap();
+        assert_eq!(operators(&network), "Cast MatMul Cast Twist Cast MatMul Cast");
+        assert_eq!(network.nodes().filter_map(|node| network.linear(node)).count(), 2);
+        let ends =
+            [network.main().inputs[0], network.main().outputs[0]].map(|end| (&*network[end].name, network[end].dtype));
+        assert_eq!(ends, [("x", Some(DType::F16)), ("y", Some(DType::F16))]);
+    }
+}

@@ -104,13 +104,17 @@ fn constants() {
              d = Identity c; k = Neg w; t = Add s k; return d t; y = Loop n go x body=@b; return y",
             "Loop Identity Add",
         ),
+        (
+            "input x 2; w = random 2; s = float 0.1; q = QuantizeLinear w s; a = DequantizeLinear q s; y = Add x a; return y",
+            "DequantizeLinear Add",
+        ),
     ];
     let declines = [
         "input x 1; s = ints 1000,1000; a = ConstantOfShape s; y = Add x a; return y",
         "input x 1; c = float 1; s = ints 1000,1000; a = Expand c s; y = Add x a; return y",
         "input x 1; p = random 1000,1; q = random 1000; a = Mul p q; y = Add x a; return y",
         "input x 2; w = random 2; a = RandomUniformLike w; y = Add x a; return y",
-        "input x 2; w = random 2; s = float 0.1; q = QuantizeLinear w s; a = DequantizeLinear q s; y = Add x a; return y",
+        "input x 40,40; r = ints 0; s = ints 40,40; i = Expand r s; y = GatherElements x i; return y",
         "input x ?,3; s = Shape x; y = Reshape x s; return y",
         "input x 2; w = random 6; s = ints 4,-1; a = Reshape w s; y = Add x a; return y",
     ];
@@ -126,7 +130,7 @@ fn gemm_becomes_a_dense_layer() {
         ("ROWS; c = random 3,1; y = Gemm x w c; return y", "Gemm Add"),
         ("ROWS; input c 3,4; y = Gemm x w c; return y", "Gemm Add"),
         ("input x 5,3; w = random 4,5; y = Gemm x w transA=1 transB=1; return y", "Transpose Gemm"),
-        ("ROWS; y = Gemm x w b alpha=2.0; z = Gemm x w b beta=3.0; return y z", "Gemm Gemm"),
+        ("ROWS; y = Gemm x w b alpha=2.0; z = Gemm x w b beta=3.0; return y z", "Mul Gemm Gemm"),
     ];
     check("fold-constants", &fires, &["ROWS; y = Gemm x w b; return y"]);
     for (text, _) in fires {
@@ -157,8 +161,8 @@ fn scales_and_shifts() {
             "input x 2,3,5; w = random 5,4; b = random 4; c = MatMul x w; d = Add c b; y = Div d b; return y",
             "MatMul Add",
         ),
-        // The weights and bias that a second layer reads must not change.
-        ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; z = Conv x w b; return y z", "Conv Conv"),
+        // The weights that a second layer reads are neither changed nor copied.
+        ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; z = Conv x w b; return y z", "Conv Conv Conv"),
         ("IMAGE; NORM; c = Conv x w b; y = BatchNormalization c g o m v; return c y", "Conv Conv"),
         ("IMAGE; NORM; y = BatchNormalization x g o m v; return y", "Conv"),
         ("input x 3,4; NORM; y = BatchNormalization x g o m v; return y", "Mul Add"),

@@ -35,8 +35,10 @@ pub(super) fn decide(context: &Context<'_>, decisions: &mut BTreeMap<NodeId, Dec
             *decision = Decision { compute, reason };
         }
     }
+    let pays = |node, compute| saving(context, node, compute).is_none_or(|saving| saving > 0);
+    let is_quantized = |node: &&Node| decisions.get(&node.id).is_some_and(|it| it.compute != Compute::Float);
     // Where nothing at all would shrink, the user still gets what was asked for.
-    if !network.nodes().any(|node| saving(context, node, Compute::WeightsOnly) > Some(0)) {
+    if !network.nodes().filter(is_quantized).any(|node| saving(context, node, Compute::WeightsOnly) > Some(0)) {
         return;
     }
     for node in network.nodes() {
@@ -44,14 +46,16 @@ pub(super) fn decide(context: &Context<'_>, decisions: &mut BTreeMap<NodeId, Dec
             [&context.requests.overridden, &context.requests.overridden_bits].map(|it| it.contains(&node.id));
         let compute = decisions.get(&node.id).map(|decision| decision.compute).filter(|_| is_asked == [false; 2]);
         let Some(compute @ (Compute::WeightsOnly | Compute::Runtime)) = compute else { continue };
-        let reason = if saving(context, node, compute).is_some_and(|saving| saving <= 0) {
-            "its weights are so few that integers would take more room"
+        let (compute, reason) = if !pays(node, Compute::WeightsOnly) {
+            (Compute::Float, "its weights are so few that integers would take more room")
+        } else if !pays(node, compute) {
+            (Compute::WeightsOnly, "its weights are so few that an integer kernel would take more room")
         } else if compute == Compute::WeightsOnly && is_stored_as_floats(context, decisions, node) {
-            "another node needs the same weights as floats"
+            (Compute::Float, "another node needs the same weights as floats")
         } else {
             continue;
         };
-        decisions.insert(node.id, Decision { compute: Compute::Float, reason: reason.to_owned() });
+        decisions.insert(node.id, Decision { compute, reason: reason.to_owned() });
     }
 }
 

@@ -183,7 +183,9 @@ fn weights_take_the_nearest_form_that_the_target_runs() {
 
 #[test]
 fn only_8_bit_kernels_limit_pairs_of_weights_and_only_float_layers_are_folded() {
-    let text = format!("{MAP}; d = random 4,1,3,3; a = Conv x w; b = Conv a d group=4; y = Conv b w; return y");
+    let text = format!(
+        "{MAP}; d = random 4,1,3,3; v = random 4,4,1,1; a = Conv x w; b = Conv a d group=4; y = Conv b v; return y"
+    );
     let planned = Planned::new(&text, &settings("onnxruntime", Scheme::QAsymmU8));
     let forms = ["a", "b", "y"].map(|name| (planned.layer(name).form.saturates, planned.layer(name).is_folded));
     assert_eq!(forms, [(true, false), (false, false), (false, true)]);
@@ -208,4 +210,40 @@ fn solving_keeps_fixed_scales_and_widens_tiny_ranges() {
     let solved = planned.solved(Range::of(0.0, 1e-7));
     assert_eq!(solved[planned.stored("s").unwrap()].scale, 1.0 / 65536.0);
     assert_eq!(solved.ranges[planned.stored("a").unwrap().0], Range::of(0.0, 1e-4));
+}
+
+#[test]
+fn a_table_and_the_layer_that_reads_it_too_get_equal_codes() {
+    let mut settings = settings("onnxruntime", Scheme::QAsymmU8);
+    (settings.quantize.activations, settings.quantize.weight_bits) = (Activations::Float, 4);
+    settings.quantize.granularity = Granularity::Block;
+    let text = "input i 2 int64; t = random 64,32; e = Gather t i; y = Gemm e t transB=1; return y";
+    let planned = Planned::new(text, &settings);
+    let (table, last) = (planned.layer("e"), planned.layer("y"));
+    assert_eq!((last.form, last.form.bits, last.form.granularity), (table.form, 8, Granularity::Channel));
+    assert!(table.keeps_weights && last.keeps_weights);
+    let solved = Quantization::nearest(&planned.network, &planned.plan, &planned.target, &|_, _| Range::EMPTY).unwrap();
+    assert!(solved.weights.values().map(|weights| &weights.codes).all_equal());
+}
+
+#[test]
+fn the_fewer_weights_a_layer_has_the_fewer_nodes_it_may_add() {
+    let mut settings = settings("onnxruntime", Scheme::QAsymmU8);
+    settings.quantize.activations = Activations::Runtime;
+    let text = "input x 1,64; u = random 64,16; v = random 16,5; w = random 5,4; \
+                a = MatMul x u; b = MatMul a v; y = MatMul b w; return y";
+    assert_eq!(Planned::new(text, &settings).computes(), "rwf");
+}
+
+#[test]
+fn what_the_file_has_quantized_stays_and_lends_its_scale() {
+    let text = "input x 1,64; s = float 0.25; w = random 64,64; q = QuantizeLinear x s; d = DequantizeLinear q s; \
+                y = MatMul d w; return y";
+    let planned = Planned::new(text, &settings("onnxruntime", Scheme::QAsymmS8));
+    assert_eq!(planned.computes(), "ggi");
+    let input = planned.plan.layer_input(planned.node("y").id).unwrap();
+    assert_eq!(
+        planned.plan.encodings[input.0].fixed,
+        Some(Params { scheme: Scheme::QAsymmS8, scale: 0.25, offset: -128 })
+    );
 }

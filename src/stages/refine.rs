@@ -83,9 +83,14 @@ pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<
     // At `fast`, all that is asked of the held-out samples is to show ruin.
     let has_limits = optimized.rules.values().any(|rule| rule.limits.are_set() && !rule.limits.accept_anything());
     let one_in = if settings.quantize.effort == Effort::Fast && !has_limits { 8 } else { 4 };
-    let has_samples = context.calibration.or(context.evaluation).is_some();
-    let (float, cut) =
-        if has_samples { runnable(&optimized).map(|(float, cut)| (Some(float), cut))? } else { Default::default() };
+    let (float, cut) = match context.calibration.or(context.evaluation) {
+        Some(samples) => {
+            let (mut float, mut cut) = runnable(&optimized)?;
+            cut.extend_by_trial(network, &mut float, samples)?;
+            (Some(float), cut)
+        }
+        None => Default::default(),
+    };
     let as_steps = |samples: &'a dyn Samples| match float
         .as_ref()
         .filter(|_| unroll::is_needed(&optimized.states, samples))
@@ -326,7 +331,7 @@ impl<'a> Refined<'a> {
         let (Optimized { network, plan, .. }, mut constraints) = (&self.optimized, Constraints::default());
         if let Some(statistics) = self.covering.as_ref().filter(|_| self.table.is_none()) {
             // Behind an operator that cannot run, overrides have supplied what the plan needs.
-            let behind = self.cut.behind(network);
+            let behind = self.cut.before_layers(network);
             let values = network.nodes().flat_map(|node| node.input_values().chain(node.output_values()));
             let activations = values.filter(|value| {
                 network[*value].is_f32() && network[*value].constant.is_none() && !behind.contains(value)

@@ -114,6 +114,8 @@ def test_the_integer_share_counts_a_recurrent_layer(job):
     }
     reported = job.onnx(nodes, stored, normal(0, 64 + FRESH, 5, 24)).run(EVERYWHERE)
     assert reported["integer_share"] == pytest.approx(24 * 24 / (24 * 24 + 192 * 72), abs=0.01)
+    assert "The file" not in notes(reported)
+    reported = job.run(EVERYWHERE, 'override = [{ op = "LSTM", scheme = "Float32" }]')
     assert "hardly shrank" in notes(reported) or "grew" in notes(reported)
     assert "`recurrent`" in notes(reported)
 
@@ -144,7 +146,7 @@ def test_ids_that_all_agree_get_no_decibels(job):
 def test_a_run_that_quantizes_nothing_is_a_finding(job):
     nodes = [node("LSTM", "x input recurrent", hidden_size=8)]
     job.onnx(nodes, {"input": normal(1, 1, 32, 24), "recurrent": normal(2, 1, 32, 8)}, ROWS[:, None])
-    message = job.refusal()
+    message = job.refusal('quantize.target = "tensorrt"')
     assert "nothing was quantized" in message
     assert "LSTM" in message
 

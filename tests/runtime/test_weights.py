@@ -10,10 +10,11 @@ import tflite_runtimes
 from onnx import helper, numpy_helper
 from onnx_support import constants, kernels, session, sqnr_db, summary
 from target_support import kernel, matrix, normal, onnx_model
-from tflite_cases import TANH, Graph, options
+from tflite_cases import RELU, TANH, Graph, options
 
 MODES = {
     "calibrated": "",
+    "integer": 'quantize.scheme = "QAsymmU8"',
     "runtime": 'quantize.activations = "runtime"',
     "float": 'quantize.activations = "float"',
     "blocks": 'quantize = { activations = "float", weight-bits = 4, granularity = "block" }',
@@ -78,8 +79,8 @@ def merged_decoder(width=64):
     step, first = branch("a", "Concat<axis=1>(past, ak)"), branch("b", "Identity(bk)")
     return network(
         f"""g (int64[1,n] input_ids, float[1,p,{width}] past, bool[1] cached)
-        => (float[1,n,512] logits, float[1,t,{width}] keys) {{
-        logits, keys = If(cached) <then_branch = {step}, else_branch = {first}> }}""",
+        => (float[1,n,512] logits, float[1,t,{width}] present) {{
+        logits, present = If(cached) <then_branch = {step}, else_branch = {first}> }}""",
         table=normal(512, width),
         **{name: matrix(width, width, seed) / (8 if seed == 0 else 1) for seed, name in enumerate(["wq", "wk", "wo"])},
     )
@@ -110,9 +111,9 @@ def test_a_branch_that_no_sample_reached_has_integer_weights(tmp_path):
 
 @pytest.mark.parametrize(("mode", "fused"), [("float", "MatMulNBits"), ("runtime", "DynamicQuantizeMatMul")])
 def test_a_last_layer_that_is_tied_keeps_its_integer_kernel(tmp_path, mode, fused):
-    text = """g (int64[1,4] ids, float[1,4,64] past) => (float[1,4,512] y) {
-        table = Transpose(w) e = Gather(table, ids) h = Add(e, past) y = MatMul(h, w) }"""
-    steps = [{"ids": np.arange(4)[None] + 7 * i, "past": normal(1, 4, 64, seed=i)} for i in range(64)]
+    text = """g (int64[1,4] input_ids, float[1,4,64] past) => (float[1,4,512] y, float[1,4,64] present) {
+        table = Transpose(w) e = Gather(table, input_ids) present = Tanh(e) h = Add(e, past) y = MatMul(h, w) }"""
+    steps = [{"input_ids": np.arange(4)[None] + 7 * i, "past": normal(1, 4, 64, seed=i)} for i in range(64)]
     result = Result(tmp_path, network(text, w=normal(64, 512)), steps, MODES[mode])
     assert result.size() < 0.29
     assert kernels(result.path)[fused] == 1
@@ -223,6 +224,21 @@ def lite_lstm(cells, clip=0.0):
 def test_a_tflite_lstm_shrinks_and_is_simulated_with_its_cell_clip(tmp_path, mode, clip):
     result = Result(tmp_path, lite_lstm(96, clip), feeds(1, 12, 40), MODES[mode], ACCEPT)
     assert result.size() < 0.3
+    assert result.db() > 28
+    assert result.reported_db() == pytest.approx(result.db(), abs=1)
+
+
+@pytest.mark.parametrize("activation", [RELU, TANH])
+def test_a_tflite_rnn_shrinks_and_is_calibrated_through(tmp_path, activation):
+    g = Graph.main()
+    x, state = g.input("x", [1, 12, 40]), g.tensor([1, 128])
+    g.subgraph.tensors[state].isVariable = True
+    operands = [x, normal(128, 40, scale=0.15), normal(128, 128, scale=0.06), normal(128, scale=0.2), state]
+    table = options("SequenceRNN", fusedActivationFunction=activation)
+    steps = g.op("UNIDIRECTIONAL_SEQUENCE_RNN", operands, [1, 12, 128], table)
+    y = g.op("FULLY_CONNECTED", [steps, matrix(64, 128), None], [12, 64], options("FullyConnected"))
+    result = Result(tmp_path, g.returns(y), feeds(1, 12, 40), 'quantize.scheme = "QAsymmS8"')
+    assert result.size() < 0.32
     assert result.db() > 28
     assert result.reported_db() == pytest.approx(result.db(), abs=1)
 
@@ -419,7 +435,8 @@ EXECUTED = {
     "one hot": ("i = Cast<to=7>(a) z = ai.onnx.ml.OneHotEncoder<cats_int64s=[-1,0,1]>(i)", 3, 3),
     "regressor": (f"z = ai.onnx.ml.LinearRegressor<{SIX}, intercepts=[1.0,5.0], targets=2>(a)", 3, 2),
     "classifier": (
-        f'l, z = ai.onnx.ml.LinearClassifier<{SIX}, intercepts=[1.0,0.0,0.0], classlabels_ints=[0,1,2], post_transform="SOFTMAX">(a)',
+        f"l, z = ai.onnx.ml.LinearClassifier<{SIX}, intercepts=[1.0,0.0,0.0], classlabels_ints=[0,1,2], "
+        'post_transform="SOFTMAX">(a)',
         2,
         3,
     ),

@@ -75,7 +75,11 @@ pub fn sparse_dtype(opaque: &Bytes) -> Option<DType> {
 
 /// A node's list of strings. Empty if it has none of that name.
 pub fn texts(node: &Node, name: &str) -> Vec<String> {
-    let Some(Attribute::Opaque(fields)) = node.attribute(name) else { return Vec::new() };
+    let fields = match node.attribute(name) {
+        Some(Attribute::Opaque(fields)) => fields,
+        Some(Attribute::Text(only)) => return vec![only.clone()],
+        _ => return Vec::new(),
+    };
     let fields = Message::parse(fields.clone()).unwrap_or_default();
     fields.all(STRINGS).map(|text| String::from_utf8_lossy(&text).into_owned()).collect()
 }

@@ -62,6 +62,8 @@ fn interpreted(op: &str) -> Option<(OptionsKind, Fields)> {
             ("depth_multiplier", 3, Int), (FUSED, 4, Byte), ("dilation_w", 5, Factor), ("dilation_h", 6, Factor)]),
         "AVERAGE_POOL_2D" | "MAX_POOL_2D" | "L2_POOL_2D" => (5, &[("padding", 0, Byte), ("stride_w", 1, Int),
             ("stride_h", 2, Int), ("filter_w", 3, Int), ("filter_h", 4, Int), (FUSED, 5, Byte)]),
+        "RNN" => (7, &[("activation", 0, Byte)]),
+        "UNIDIRECTIONAL_SEQUENCE_RNN" => (31, &[("time_major", 0, Byte), ("activation", 1, Byte)]),
         "FULLY_CONNECTED" => (8, &[(FUSED, 0, Byte), ("weights_format", 1, Byte), ("keep_num_dims", 2, Byte),
             ("asymmetric_inputs", 3, Byte)]),
         "SOFTMAX" => (9, &[("beta", 0, Float)]),

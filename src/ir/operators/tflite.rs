@@ -103,6 +103,8 @@ pub const OPERATORS: &[Operator] = &[
     row("NOT_EQUAL", Kind::Other).data(DataSlots::All),
     row("POW", Kind::Other).data(DataSlots::All),
     row("UNIDIRECTIONAL_SEQUENCE_LSTM", Kind::Other).data(DataSlots::All),
+    row("UNIDIRECTIONAL_SEQUENCE_RNN", Kind::Other).data(DataSlots::All),
+    row("RNN", Kind::Other).data(DataSlots::All),
     row("COMPLEX_ABS", Kind::Other),
     row("L2_POOL_2D", Kind::Other),
     row("LOCAL_RESPONSE_NORMALIZATION", Kind::Other),

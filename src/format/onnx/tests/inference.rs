@@ -75,7 +75,7 @@ fn cases() -> Vec<(Draft, DType, &'static str)> {
         (op("z y = Dropout x"), Bool, "unknown"),
         (op("z y = LayerNormalization half half"), F32, "unknown"),
         (op("y = QuantizeLinear x scales"), U8, "n 4"),
-        (op("y = com.microsoft.EmbedLayerNormalization ids ids matrix"), F32, "unknown"),
+        (op("y = com.microsoft.EmbedLayerNormalization ids ids matrix"), F32, "n s ?"),
         (op("y = com.microsoft.FastGelu half"), F16, "3 1 1"),
     ]
 }

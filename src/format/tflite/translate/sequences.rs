@@ -1,16 +1,17 @@
-//! The operators of audio networks: spectra and LSTM.
+//! The operators of audio networks: spectra and recurrent layers.
 
 use std::f64::consts::TAU;
 
 use itertools::Itertools;
 
 use super::{Results, Translator, is_set};
-use crate::ir::Attribute::Int;
-use crate::ir::{Node, ROUNDS_STATE, ValueId};
+use crate::ir::Attribute::{Int, Text};
+use crate::ir::{Attribute, Node, ROUNDS_STATE, ValueId};
 use crate::tensor::{DType, Tensor};
 
 /// The spectrum is a matrix product, whose size grows with the square of this.
 const LONGEST_TRANSFORM: i64 = 4096;
+const RELU: i64 = 1;
 const TANH: i64 = 4;
 
 impl Translator {
@@ -19,6 +20,12 @@ impl Translator {
         let x = node.input(0)?;
         let parts = match (node.op.as_str(), self.complex.get(&x).copied()) {
             ("UNIDIRECTIONAL_SEQUENCE_LSTM", _) => return Some(vec![self.lstm(node, x)?]),
+            ("UNIDIRECTIONAL_SEQUENCE_RNN", _) => return Some(vec![self.rnn(node, x)?]),
+            ("RNN", _) => {
+                let steps = self.listed("Unsqueeze", x, &[1]);
+                let states = self.rnn(node, steps)?;
+                return Some(vec![self.listed("Squeeze", states, &[1])]);
+            }
             ("REAL", Some([real, _])) => return Some(vec![real]),
             ("IMAG", Some([_, imaginary])) => return Some(vec![imaginary]),
             ("COMPLEX_ABS", Some(parts)) => {
@@ -65,14 +72,34 @@ impl Translator {
         };
         let (weights, recurrent, bias) = (gates(1)?, gates(5)?, gates(12)?);
         let biases = self.listed("Pad", bias, &[0, 0, 0, 4 * cells]);
-        let swap_batch =
-            |this: &mut Self, x| if is_set(node, "time_major") { x } else { this.transposed(x, &[1, 0, 2]) };
-        let steps = swap_batch(self, x);
         let own =
             ["cell_clip", ROUNDS_STATE].into_iter().filter_map(|name| Some((name, node.attribute(name)?.clone())));
         let attributes = own.chain([("hidden_size", Int(cells))]).collect_vec();
-        let states = self.with("LSTM", &[steps, weights, recurrent, biases], &attributes);
+        Some(self.recur(node, "LSTM", [x, weights, recurrent, biases], &attributes))
+    }
+
+    /// From a state of zeros.
+    fn rnn(&mut self, node: &Node, x: ValueId) -> Option<ValueId> {
+        let function = match node.int("activation")? {
+            RELU => "Relu",
+            TANH => "Tanh",
+            _ => return None,
+        };
+        let cells = self.size(node.input(1)?, 0)?;
+        let [weights, recurrent, bias] =
+            [node.input(1)?, node.input(2)?, node.input(3)?].map(|given| self.listed("Unsqueeze", given, &[0]));
+        let biases = self.listed("Pad", bias, &[0, 0, 0, cells]);
+        let attributes = [("hidden_size", Int(cells)), ("activations", Text(function.to_owned()))];
+        Some(self.recur(node, "RNN", [x, weights, recurrent, biases], &attributes))
+    }
+
+    /// ONNX's recurrent operator, which has the steps first, and an axis for its one direction.
+    fn recur(&mut self, node: &Node, op: &str, mut inputs: [ValueId; 4], attributes: &[(&str, Attribute)]) -> ValueId {
+        let swap_batch =
+            |this: &mut Self, x| if is_set(node, "time_major") { x } else { this.transposed(x, &[1, 0, 2]) };
+        inputs[0] = swap_batch(self, inputs[0]);
+        let states = self.with(op, &inputs, attributes);
         let states = self.listed("Squeeze", states, &[1]);
-        Some(swap_batch(self, states))
+        swap_batch(self, states)
     }
 }

@@ -50,9 +50,9 @@ def test_the_search_meets_the_limit_on_the_runtime_with_few_calls(capsys):
 
 def test_the_floor_holds_beside_a_metric_until_it_is_lifted():
     def summary(**limits):
-        settings = limit(0.01) | {"override": [{"tensors": "r", "range": [0, 900]}]}
+        settings = limit(0.01) | {"refine": {"method": "minmax"}}
         settings["accuracy"] |= limits
-        return quantline.quantize("net.onnx", X, evaluation=HELD, metric=len, settings=settings).summary
+        return quantline.quantize("net.onnx", [X, 150 * X[0]], evaluation=HELD, metric=len, settings=settings).summary
 
     assert any("To go by the metric alone" in note for note in summary()["notes"])
     lifted = summary(**{"min-sqnr-db": -np.inf})

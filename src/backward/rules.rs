@@ -76,10 +76,8 @@ fn rule(network: &Network, step: &Step) -> Option<Rule> {
     let node = &step.node;
     if let Op::Layer(forward) = &step.op {
         let mut adjoint = Adjoint::new(network, node)?;
-        if let (Adjoint::Swapped(layer) | Adjoint::Flipped(layer), Some(recent)) =
-            (&mut adjoint, forward.packing.recent())
-        {
-            layer.packing.repeat(recent);
+        if let (Adjoint::Swapped(layer) | Adjoint::Flipped(layer), true) = (&mut adjoint, forward.packing.repeats()) {
+            layer.packing.repeat();
         }
         return Some(first(move |call, gradient| adjoint.gradient(call, gradient)));
     }

@@ -9,7 +9,7 @@ use super::Program;
 use super::array::{Array, Item};
 use super::foreign::Foreign;
 use super::ops::Op;
-use super::ops::packed::{Recent, is_large};
+use super::ops::packed::is_large;
 use crate::error::{Error, Result};
 use crate::ir::{GraphId, Network, Node, ValueId};
 
@@ -54,12 +54,12 @@ pub fn compile(network: &Network) -> Result<Program> {
         weight_users: HashMap::new(),
     };
     // Bodies come first, because the node that runs one reads whatever the body takes from outside.
-    let (mut captures, recent) = (HashMap::new(), is_large(network).then(Recent::default));
+    let (mut captures, is_large) = (HashMap::new(), is_large(network));
     for graph in network.live_graphs().into_iter().rev() {
         let (mut schedule, captured) = schedule(network, graph, &captures);
         for step in &mut schedule.steps {
-            if let (Op::Layer(layer), Some(recent)) = (&mut step.op, &recent) {
-                layer.packing.repeat(recent);
+            if let (Op::Layer(layer), true) = (&mut step.op, is_large) {
+                layer.packing.repeat();
             }
         }
         captures.insert(graph, captured);

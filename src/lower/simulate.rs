@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use super::edges::{self, Dialect, Draft};
 use super::half::to_half;
+use crate::cache::disk;
 use crate::error::Result;
 use crate::exec::{self, Program, WeightSource};
 use crate::ir::{Attribute, Format, Network, Node, NodeId, OWN_DOMAIN, ROUNDS_STATE, TFLITE_DOMAIN, ValueId};
@@ -52,7 +53,12 @@ impl Simulation {
         let defers = |layer: &Layer| is_large && !layer.is_table;
         let source = |node: &NodeId| restored_weights(&plan.layers[node], &quantization.weights[node]);
         let restore = |(node, layer): (&NodeId, &Layer)| {
-            (*node, if defers(layer) { layer.float_weights(network).clone() } else { source(node)() })
+            let weights = match () {
+                () if defers(layer) => layer.float_weights(network).clone(),
+                () if is_large => disk::spill(source(node)()),
+                () => source(node)(),
+            };
+            (*node, weights)
         };
         let restored = plan.layers.par_iter().map(restore).collect();
         let (layers, biases, held) = Default::default();

@@ -44,7 +44,8 @@ pub fn quantize(refined: &Refined<'_>) -> Result<Artifact> {
         record.notes.push(FLOOR_DECIDES.to_owned());
     }
     record.shortfall = shortfall.or_else(|| refined.nothing_quantized(&attempt));
-    let Tuned { recipe, planned, quantization, .. } = attempt.tuned;
+    let Tuned { recipe, planned, quantization, scaled, simulation, .. } = attempt.tuned;
+    drop((scaled, simulation));
     let network = lower::export(&planned.transformed.network, &planned.plan, &quantization, &refined.optimized.target)?;
     Ok(Artifact { network, recipe, record })
 }

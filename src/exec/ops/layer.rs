@@ -45,7 +45,7 @@ impl Layer {
     }
 
     pub fn with_weights(linear: Linear, stored: Tensor) -> Self {
-        Self { linear, packing: Packing::new(Arc::new(move || stored.clone()), None) }
+        Self { linear, packing: Packing::new(Arc::new(move || stored.clone()), false) }
     }
 
     /// The layer without a bias, on channels-last data that `geometry` describes.
@@ -59,7 +59,7 @@ impl Layer {
     }
 
     pub fn set_weights(&mut self, source: WeightSource) {
-        self.packing = Packing::new(source, self.packing.recent());
+        self.packing = Packing::new(source, self.packing.repeats());
     }
 
     pub fn run(&self, call: &mut Call<'_>) -> Result<Outcome> {

@@ -102,3 +102,24 @@ fn content_that_inflates_past_what_the_network_could_need_is_refused() {
     assert!(RecipeFile::decode(&file, "a.recipe", 1 << 20).is_ok());
     assert!(RecipeFile::decode(&file, "a.recipe", 1000).unwrap_err().to_string().contains("too large"));
 }
+
+#[test]
+fn a_network_that_is_worked_on_a_layer_at_a_time_is_simulated_and_rebuilt() {
+    let network = sketch(
+        21,
+        "input x 1,4,64; w = random 64,20000; v = random 20000,64; h = MatMul x w; y = MatMul h v; return y",
+    );
+    assert!(crate::exec::is_large(&network));
+    let mut settings = Settings::default();
+    (settings.quantize.weight_bits, settings.quantize.granularity) = (4, crate::settings::Granularity::Block);
+    settings.accuracy.min_sqnr_db = Some(f64::NEG_INFINITY);
+    let (optimized, cache) = (stages::optimize(network, &settings).unwrap(), Cache::disabled());
+    let samples = samples(&optimized.network, 32);
+    let context =
+        Context { calibration: Some(&samples), evaluation: None, metric: None, cache: &cache, progress: &Unwatched };
+    let run = stages::quantize(&stages::refine(optimized.clone(), context).unwrap()).unwrap();
+    // Float weights that were left in the simulation would show only the rounding of its input.
+    let layers = run.record.nodes.iter().filter_map(|node| node.total_db).collect_vec();
+    assert!(!layers.is_empty() && (20.0..35.0).contains(&layers[0]), "{layers:?}");
+    assert!(bytes(&optimized.build(run.recipe).unwrap().network).unwrap() == bytes(&run.network).unwrap());
+}

@@ -15,7 +15,7 @@ use crate::plan::{self, Adjustment, Compute, Constraints, Plan, ranges};
 use crate::sample::{Place, Samples, Subset};
 use crate::scheme::{Range, Scheme};
 use crate::sensitivity::{GradientSums, Gradients, Sensitivities};
-use crate::settings::{Effort, Method};
+use crate::settings::{Effort, Method, OutputKind};
 use crate::unroll;
 
 /// The samples of the backward pass, below `best` effort and at it.
@@ -85,7 +85,7 @@ pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<
     let one_in = if settings.quantize.effort == Effort::Fast && !has_limits { 8 } else { 4 };
     let (float, cut) = match context.calibration.or(context.evaluation) {
         Some(samples) => {
-            let (mut float, mut cut) = runnable(&optimized)?;
+            let (mut float, mut cut) = runnable(&optimized, context.metric.is_some())?;
             cut.extend_by_trial(network, &mut float, samples)?;
             (Some(float), cut)
         }
@@ -136,10 +136,18 @@ pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<
 }
 
 /// The part of the network that can be executed. Fails if ranges are needed behind it.
-fn runnable(optimized: &Optimized) -> Result<(Runnable, Cut)> {
+fn runnable(optimized: &Optimized, returns_all: bool) -> Result<(Runnable, Cut)> {
     let network = &optimized.network;
-    if let Ok(float) = Runnable::new(network, &Cut::default()) {
-        return Ok((float, Cut::default()));
+    // Attention maps can be far larger than the rest. Only the last outputs can go, since the others are known by position.
+    let is_unused = |output: &&ValueId| {
+        !returns_all
+            && optimized.rules[output].kind == Some(OutputKind::Ignored)
+            && !optimized.states.outputs(network).contains(*output)
+    };
+    let mut whole = Cut::default();
+    whole.unused_outputs = network.main().outputs.iter().skip(1).rev().take_while(is_unused).count();
+    if let Ok(float) = Runnable::new(network, &whole) {
+        return Ok((float, whole));
     }
     let cut = Cut::of(network);
     let missing = optimized.ranges_behind(&cut);

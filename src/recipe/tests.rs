@@ -119,7 +119,7 @@ fn a_network_that_is_worked_on_a_layer_at_a_time_is_simulated_and_rebuilt() {
         Context { calibration: Some(&samples), evaluation: None, metric: None, cache: &cache, progress: &Unwatched };
     let run = stages::quantize(&stages::refine(optimized.clone(), context).unwrap()).unwrap();
     // Float weights that were left in the simulation would show only the rounding of its input.
-    let layers = run.record.nodes.iter().filter_map(|node| node.total_db).collect_vec();
+    let layers = run.record.nodes.iter().filter_map(|node| node.accumulated_db).collect_vec();
     assert!(!layers.is_empty() && (20.0..35.0).contains(&layers[0]), "{layers:?}");
     assert!(bytes(&optimized.build(run.recipe).unwrap().network).unwrap() == bytes(&run.network).unwrap());
 }

@@ -46,7 +46,7 @@ pub(super) fn decide(context: &Context<'_>, decisions: &mut BTreeMap<NodeId, Dec
             [&context.requests.overridden, &context.requests.overridden_bits].map(|it| it.contains(&node.id));
         let compute = decisions.get(&node.id).map(|decision| decision.compute).filter(|_| is_asked == [false; 2]);
         let Some(compute @ (Compute::WeightsOnly | Compute::Runtime)) = compute else { continue };
-        let (compute, reason) = if !pays(node, Compute::WeightsOnly) {
+        let (compute, reason) = if !pays(node, compute) && !pays(node, Compute::WeightsOnly) {
             (Compute::Float, "its weights are so few that integers would take more room")
         } else if !pays(node, compute) {
             (Compute::WeightsOnly, "its weights are so few that an integer kernel would take more room")
@@ -100,7 +100,12 @@ fn matrices(context: &Context<'_>, node: &Node) -> Vec<(ValueId, usize, usize)> 
 
 /// The bytes that 8-bit weights save, less their scales and the nodes that turn them back. `None` without weights.
 fn saving(context: &Context<'_>, node: &Node, compute: Compute) -> Option<isize> {
-    let additions = if compute == Compute::Runtime { 6 } else { 3 };
+    let additions = match compute {
+        // TFLite's hybrid kernels read the codes themselves.
+        Compute::Runtime if node.domain == TFLITE_DOMAIN => 0,
+        Compute::Runtime => 6,
+        _ => 3,
+    };
     let of_matrix = |(weight, count, rows): (ValueId, usize, usize)| {
         let added = size_of::<f32>() * rows + additions * (NODE_BYTES + 2 * context.network[weight].name.len());
         ((context.network.stored_floats.bits().unwrap_or(32) / 8 - 1) * count) as isize - added as isize

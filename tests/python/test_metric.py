@@ -52,7 +52,7 @@ def test_the_floor_holds_beside_a_metric_until_it_is_lifted():
     def summary(**limits):
         settings = limit(0.01) | {"refine": {"method": "minmax"}}
         settings["accuracy"] |= limits
-        return quantline.quantize("net.onnx", [X, 150 * X[0]], evaluation=HELD, metric=len, settings=settings).summary
+        return quantline.quantize("net.onnx", [X, 300 * X[0]], evaluation=HELD, metric=len, settings=settings).summary
 
     assert any("To go by the metric alone" in note for note in summary()["notes"])
     lifted = summary(**{"min-sqnr-db": -np.inf})

@@ -79,6 +79,6 @@ mod tests {
         };
         assert_eq!(chosen(&[(1.0, 1.0); 20]), [0usize; 0]);
         // The second is the costliest for its size but too large, and the last finds no room left.
-        assert_eq!(chosen(&[(10.0, 74.0), (150.0, 12.0), (50.0, 5.0), (40.0, 5.0), (20.0, 4.0)]), [2, 3]);
+        assert_eq!(chosen(&[(10.0, 77.0), (200.0, 12.0), (50.0, 4.0), (40.0, 3.0), (20.0, 4.0)]), [3, 2]);
     }
 }

@@ -11,7 +11,7 @@ use super::files::{self, MAX_FILE_BYTES, read_bytes};
 use super::role::Role;
 use super::source::{Numbers, Source};
 use super::store::{Region, Spool};
-use super::{Reader, in_parallel, sound};
+use super::{Identity, Reader, batch, in_parallel, sound};
 use crate::error::{Error, InFile, Result};
 use crate::sample::Sample;
 use crate::tensor::Tensor;
@@ -33,7 +33,7 @@ pub struct Audio {
 }
 
 /// What an input gets.
-#[derive(PartialEq)]
+#[derive(PartialEq, serde::Serialize)]
 enum Feed {
     Sound,
     /// Ones where there is sound, and zeros on padding.
@@ -44,6 +44,8 @@ enum Feed {
 /// A part of a decoded file.
 struct Clip {
     file: usize,
+    /// Of the file's bytes.
+    hash: blake3::Hash,
     waveform: Region,
     frames: std::ops::Range<usize>,
 }
@@ -57,14 +59,17 @@ impl Audio {
         let (paths, spool) = (files::find(pattern, EXTENSIONS)?, Arc::<Spool>::default());
         let cut = |file: usize| {
             let (path, longest) = (&paths[file], length.unwrap_or(LONGEST_SECONDS * extractor.rate() as usize));
-            let decoded = sound::decode(read_bytes(path, MAX_FILE_BYTES)?, extractor.rate());
-            let decoded = decoded.map_err(|error| error.within(path.display()))?;
+            let bytes = read_bytes(path, MAX_FILE_BYTES)?;
+            let hash = blake3::hash(&bytes);
+            let decoded = sound::decode(bytes, extractor.rate()).map_err(|error| error.within(path.display()))?;
             let waveform = Region::reserve(&spool, size_of_val(&decoded[..]) as u64).in_file(path)?;
             waveform.write(0, bytemuck::cast_slice(&decoded)).in_file(path)?;
             // A rest of less than half a clip would be mostly padding, or too short for the network.
             let count = ((decoded.len() + longest / 2) / longest).max(1);
             let frames = |clip: usize| clip * longest..decoded.len().min((clip + 1) * longest);
-            Ok((0..count).map(|clip| Clip { file, waveform: waveform.clone(), frames: frames(clip) }).collect_vec())
+            Ok((0..count)
+                .map(|clip| Clip { file, hash, waveform: waveform.clone(), frames: frames(clip) })
+                .collect_vec())
         };
         let clips = in_parallel(paths.len(), cut)?.into_iter().flatten().collect();
         Ok(Self {
@@ -149,8 +154,17 @@ impl Reader for Audio {
         self.clips[row].file
     }
 
+    /// By the file, since the last bits of a Fourier transform differ between CPUs.
+    fn identify(&self, row: usize, _: &[Entry]) -> Result<Identity> {
+        let (clip, batch) = (&self.clips[row], batch::size(&self.entry, &self.read(row)?));
+        let recipe = postcard::to_vec(&(&clip.frames, &self.extractor, self.length, &self.feeds))
+            .expect("plain data serializes");
+        let (content, recipe) = (clip.hash.into(), blake3::hash(&recipe).into());
+        Ok(Identity { content, recipe, label: None, graph: self.entry.graph, batch })
+    }
+
     fn read(&self, row: usize) -> Result<Sample> {
-        let Clip { file, waveform, frames } = &self.clips[row];
+        let Clip { file, waveform, frames, .. } = &self.clips[row];
         let (path, mut clip) = (&self.paths[*file], vec![0f32; frames.len()]);
         waveform
             .gather((frames.start * size_of::<f32>()) as u64, 0, 1, bytemuck::cast_slice_mut(&mut clip))

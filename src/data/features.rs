@@ -5,7 +5,7 @@ use std::path::Path;
 
 use itertools::{Itertools, izip};
 use realfft::RealFftPlanner;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::files::read_text;
 use crate::error::{Error, InFile, Result};
@@ -16,7 +16,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const DYNAMIC_RANGE: f32 = 8.0;
 
 /// `preprocessor_config.json`, by the Python class that it names. Keys that are left out have that class's defaults.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "feature_extractor_type")]
 pub enum Extractor {
     #[serde(rename = "WhisperFeatureExtractor")]
@@ -25,18 +25,18 @@ pub enum Extractor {
     Waveform(Waveform),
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LogMel {
     sampling_rate: u32,
-    pub feature_size: usize,
+    feature_size: usize,
     hop_length: usize,
     n_fft: usize,
     /// In seconds.
     chunk_length: usize,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Waveform {
     pub sampling_rate: u32,

@@ -245,7 +245,8 @@ impl Source {
         if kind == Text && self.tokenizer.is_none() {
             return fault("text", "text needs a tokenizer".into(), "add `tokenizer = \"tokenizer.json\"`");
         }
-        if self.encoder.is_some() != self.prompt.as_ref().is_some_and(|prompt| !prompt.is_empty()) {
+        let has_prompt = self.prompt.as_ref().is_some_and(|prompt| !prompt.is_empty());
+        if self.encoder.is_some() != has_prompt && self.blanks.is_empty() {
             let key = if self.prompt.is_some() { "prompt" } else { "encoder" };
             let help = "name the encoder's file, and list the decoder's first tokens, as in `prompt = [0]`";
             return fault(key, "a decoder needs both an `encoder` and a `prompt`".into(), help);

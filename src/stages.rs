@@ -60,6 +60,8 @@ pub struct Optimized {
     /// The target's kernel times.
     tables: Vec<Table>,
     pub states: States,
+    /// Whether activations are float because the network is a decoder, and not because the settings say so.
+    has_default_floats: bool,
     /// How each output is judged.
     rules: BTreeMap<ValueId, Rule>,
 }
@@ -105,7 +107,8 @@ pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedCo
     }
     source::refuse_non_finite(&network)?;
     let (states, tables) = (States::find(&network, &settings.states)?, Table::of_target(&target)?);
-    let settings = &for_decoder(settings.clone(), &states, &target);
+    let (asked, settings) = (settings.quantize.activations, &for_decoder(settings.clone(), &states, &target));
+    let has_default_floats = asked != settings.quantize.activations;
     let plan = Plan::new(&network, settings, &target, &Constraints::default())?;
     let rules = evaluate::rules(&network, settings, &states)?;
     if settings.quantize.integer == Some(Integer::WhereFaster) && tables.is_empty() {
@@ -116,11 +119,22 @@ pub fn optimize_with(mut network: Network, settings: &Settings, folded: FoldedCo
         .with_help("write `integer = \"everywhere\"`, or leave the key out")
         .at_key("quantize.integer"));
     }
-    Ok(Optimized { network, settings: settings.clone(), plan, target, folded, rewrites, tables, states, rules })
+    Ok(Optimized {
+        network,
+        settings: settings.clone(),
+        plan,
+        target,
+        folded,
+        rewrites,
+        tables,
+        states,
+        has_default_floats,
+        rules,
+    })
 }
 
 /// A decoder reads every weight for each token, so its speed depends on their size alone, and a few tokens would ruin
-/// any range of activations. Unless the pipeline asks for integer kernels, its activations stay float.
+/// any range of activations. Unless the pipeline asks for integer kernels, its activations start as floats.
 fn for_decoder(mut settings: Settings, states: &States, target: &Target) -> Settings {
     let quantize = &mut settings.quantize;
     let is_left_open = quantize.activations == Activations::Calibrated

@@ -131,7 +131,7 @@ pub fn refine<'a>(optimized: Optimized, context: Context<'a>) -> Result<Refined<
         refined.measure(float, &samples.drawn(), covers_all)?;
     }
     refined.constrain()?;
-    refined.constraints = refined.widen_sensitive_layers(refined.constraints.clone())?;
+    refined.constraints = refined.speed_up_prompts(refined.widen_sensitive_layers(refined.constraints.clone())?)?;
     Ok(refined)
 }
 

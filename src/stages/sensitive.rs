@@ -1,21 +1,48 @@
-//! Gives 8 bits to the layers of a 4-bit language model that lose the most for their size.
+//! What a language model's layers get before any attempt, by how much each would lose for its size.
 
 use itertools::Itertools;
 
+use super::Optimized;
 use super::refine::Refined;
 use crate::error::Result;
-use crate::ir::NodeId;
+use crate::ir::{Node, NodeId};
 use crate::plan::{Constraints, Quantization};
 use crate::scheme::Range;
 use crate::sensitivity::Quantized;
-use crate::settings::OutputKind;
+use crate::settings::{Activations, Granularity, OutputKind};
 
 /// The share of the 4-bit weights that may get 8 bits before any figure asks for it.
 const WIDENED_SHARE: f64 = 0.08;
 /// A layer is worth its bytes if each of its weights costs this many times the mean.
 const LEAST_EXCESS: f64 = 1.5;
+/// The share of a decoder's 8-bit weights that run in integers. Without VNNI, the others take up to half as long
+/// again as floats on a prompt, and these about half as long.
+const RUNTIME_SHARE: f64 = 2.0 / 3.0;
 
 impl Refined<'_> {
+    /// Takes ranges at run time in the layers of a decoder that lose the least by it, so that prompts are read faster.
+    pub(super) fn speed_up_prompts(&self, mut constraints: Constraints) -> Result<Constraints> {
+        let Optimized { network, settings, plan, target, has_default_floats, .. } = &self.optimized;
+        let has_kernels = settings.quantize.weight_bits == 8 && target.activations.contains(&Activations::Runtime);
+        if !(*has_default_floats && has_kernels && self.uses_sensitivities()) {
+            return Ok(constraints);
+        }
+        let Some(sensitivities) = self.sensitivities(&self.whole)? else { return Ok(constraints) };
+        let candidate = |node: &Node| {
+            let layer = plan.layers.get(&node.id).filter(|layer| layer.form.granularity != Granularity::Block)?;
+            (target.runtime_kernels.contains(&node.op) && !plan.overridden.contains(&node.id)).then_some(())?;
+            let error = sensitivities.range(node.input(layer.linear.input_slot)?)?.runtime_error(None).into();
+            Some(Candidate { node: node.id, error, weights: plan.weight_count(node.id) as f64 })
+        };
+        for node in cheapest(network.nodes().filter_map(candidate).collect()) {
+            let adjustment = constraints.adjusted.entry(node).or_default();
+            adjustment.activations = Some(Activations::Runtime);
+            "it loses little in integers, which read a prompt faster".clone_into(&mut adjustment.reason);
+        }
+        Ok(constraints)
+    }
+
+    /// Gives 8 bits to the 4-bit layers that lose the most.
     pub(super) fn widen_sensitive_layers(&self, mut constraints: Constraints) -> Result<Constraints> {
         let (network, target) = (&self.optimized.network, &self.optimized.target);
         let mut outputs = self.judge.iter().flat_map(|judge| judge.outputs.values());
@@ -31,12 +58,8 @@ impl Refined<'_> {
         let errors = sensitivities.sources(network, &quantized).weights;
         let narrow =
             plan.layers.iter().filter(|(node, layer)| layer.form.bits == 4 && !plan.overridden_bits.contains(node));
-        let narrow = narrow.filter_map(|(node, layer)| {
-            Some(Candidate {
-                node: *node,
-                error: *errors.get(node)?,
-                weights: (layer.linear.rows() * layer.linear.columns()) as f64,
-            })
+        let narrow = narrow.filter_map(|(node, _)| {
+            Some(Candidate { node: *node, error: *errors.get(node)?, weights: plan.weight_count(*node) as f64 })
         });
         for node in costliest(narrow.collect()) {
             let adjustment = constraints.adjusted.entry(node).or_default();
@@ -53,17 +76,32 @@ struct Candidate {
     weights: f64,
 }
 
+impl Candidate {
+    fn density(&self) -> f64 {
+        self.error / self.weights
+    }
+}
+
 fn costliest(layers: Vec<Candidate>) -> Vec<NodeId> {
     let weights: f64 = layers.iter().map(|layer| layer.weights).sum();
     let least = LEAST_EXCESS * layers.iter().map(|layer| layer.error).sum::<f64>() / weights;
-    let (mut room, density) = (WIDENED_SHARE * weights, |layer: &Candidate| layer.error / layer.weights);
-    let ranked = layers.into_iter().filter(|layer| density(layer) > least);
+    let outstanding = layers.into_iter().filter(|layer| layer.density() > least);
+    fitting(outstanding.sorted_by(|a, b| b.density().total_cmp(&a.density())), WIDENED_SHARE * weights)
+}
+
+fn cheapest(layers: Vec<Candidate>) -> Vec<NodeId> {
+    let weights: f64 = layers.iter().map(|layer| layer.weights).sum();
+    fitting(layers.into_iter().sorted_by(|a, b| a.density().total_cmp(&b.density())), RUNTIME_SHARE * weights)
+}
+
+/// Each layer in turn whose weights still find room.
+fn fitting(ranked: impl Iterator<Item = Candidate>, mut room: f64) -> Vec<NodeId> {
     let fits = |layer: &Candidate| {
         let fits = layer.weights <= room;
         room -= if fits { layer.weights } else { 0.0 };
         fits
     };
-    ranked.sorted_by(|a, b| density(b).total_cmp(&density(a))).filter(fits).map(|layer| layer.node).collect()
+    ranked.filter(fits).map(|layer| layer.node).collect()
 }
 
 #[cfg(test)]

@@ -102,7 +102,7 @@ fn an_error_that_builds_up_in_the_state_is_seen() {
 fn counter() -> (Runnable, States) {
     let network = sketch(
         17,
-        "input input_ids 1,? int64; input attention_mask 1,? int64; input past_key_values.0.key 1,?,1; \
+        "input input_ids 1,? int64; input attention_mask 1,? int64; input past_key_values.0.key 1,?,?; \
          flat = floats 0,1,0,0,0,0,1,0,0,0,0,1,0,0,0,1; size = ints 4,4; table = Reshape flat size; \
          logits = Gather table input_ids; last = ints 2; ids = Cast input_ids to=1; new = Unsqueeze ids last; \
          present.0.key = Concat past_key_values.0.key new axis=1; return logits present.0.key",
@@ -112,7 +112,7 @@ fn counter() -> (Runnable, States) {
 
 fn text(place: Place, ids: &[i64], mask: &[i64]) -> Given {
     let [ids, mask] = [ids, mask].map(|row| Tensor::from_vec([1, row.len()], row.to_vec()));
-    Given(vec![(place, sample(vec![ids, mask, Tensor::from_vec([1, 0, 1], Vec::<f32>::new())]))])
+    Given(vec![(place, sample(vec![ids, mask, Tensor::from_vec([1, 0, 0], Vec::<f32>::new())]))])
 }
 
 #[test]

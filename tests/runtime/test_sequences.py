@@ -63,7 +63,9 @@ def measured_and_reported(folder, *settings):
 def test_a_language_model_keeps_small_weights_as_it_runs_and_its_divergence_is_reported(language_model):
     measured, reported = measured_and_reported(language_model)
     assert measured < 0.01 and measured == pytest.approx(reported, rel=0.25)
-    assert kernels(language_model / "out" / "model.onnx")["MatMulNBits"] == 16
+    fused = kernels(language_model / "out" / "model.onnx")
+    at_run_time = fused["DynamicQuantizeMatMul"] + fused["MatMulIntegerToFloat"]
+    assert at_run_time > 0 and fused["MatMulNBits"] > 0 and at_run_time + fused["MatMulNBits"] == 16
 
 
 def test_four_bits_use_the_samples_at_the_default_effort(language_model):

@@ -57,7 +57,9 @@ class Decoder:
         width, heads, hidden = self.width, self.width // HEAD, self.width * 11 // 4
         normed, stream = self.norm(f"{index}.norm", stream, update)
         packed = self.dense(f"{index}.qkv", normed, width, width + 2 * HEAD)
-        past, present = ([f"{end}.{index}.{part}" for part in ("key", "value")] for end in ("past_key_values", "present"))
+        past, present = (
+            [f"{end}.{index}.{part}" for part in ("key", "value")] for end in ("past_key_values", "present")
+        )
         inputs = [packed, "", "", *past, "last", "total", "cosines", "sines"]
         mixed = self.add(
             "GroupQueryAttention", inputs, [f"{index}.mixed", *present], num_heads=heads, kv_num_heads=1, do_rotary=1
@@ -98,7 +100,9 @@ def write(folder: Path, layers: int, width: int, words: int) -> None:
     ends = [*inputs, *caches("past_key_values", "past")], [logits, *caches("present", "total")]
     graph = helper.make_graph(model.nodes, "decoder", *ends, model.stored)
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    (folder / "model.onnx").write_bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
+    (folder / "model.onnx").write_bytes(
+        helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    )
 
     vocabulary = {"type": "WordLevel", "unk_token": "0", "vocab": {str(word): word for word in range(words)}}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": vocabulary}

@@ -57,7 +57,9 @@ def cached_logits(path):
 def measured_and_reported(folder, *settings):
     (output,) = summary("model.toml", *settings, cwd=folder)["accuracy"]["outputs"]
     assert output["kind"] == "tokens" and "perplexity" in figures(output)
-    return divergence(*map(cached_logits, (folder / "model.onnx", folder / "out" / "model.onnx"))), figures(output)["kl"]
+    return divergence(*map(cached_logits, (folder / "model.onnx", folder / "out" / "model.onnx"))), figures(output)[
+        "kl"
+    ]
 
 
 def test_a_language_model_keeps_small_weights_as_it_runs_and_its_divergence_is_reported(language_model):
@@ -94,7 +96,8 @@ def test_a_decoder_is_calibrated_from_sound_through_its_encoder(tmp_path):
         tmp_path / "decoder_model.onnx",
         """g (int64[1,n] input_ids, float[1,t,32] encoder_hidden_states) => (float[1,n,128] logits) {
             e = Gather(table, input_ids) k = Transpose<perm=[0,2,1]>(encoder_hidden_states) s = MatMul(e, k)
-            p = Softmax(s) c = MatMul(p, encoder_hidden_states) o = MatMul(c, w) h = Add(o, e) logits = MatMul(h, v) }""",
+            p = Softmax(s) c = MatMul(p, encoder_hidden_states) o = MatMul(c, w) h = Add(o, e)
+            logits = MatMul(h, v) }""",
         table=normal(2, 128, 32),
         w=matrix(3, 32, 32),
         v=matrix(4, 32, 128),

@@ -97,7 +97,10 @@ GROWING = {
 def test_huge_activations(tmp_path, op):
     nodes, stored = GROWING[op]
     long = [node("Tile", "a repeats", "wide"), node("Transpose", "wide", "tall")]
-    write(tmp_path, [*long, *nodes], {"repeats": ints(1, HUGE // 4), **stored})
+    # An operator that no layer follows would be left out.
+    nodes[-1].output[0] = "grown"
+    last = [node("Reshape", "grown rows", "flat"), node("MatMul", "flat w")]
+    write(tmp_path, [*long, *nodes, *last], {"repeats": ints(1, HUGE // 4), "rows": ints(-1, 4), **stored})
     assert "past the limit of 1073741824 elements" in capped(tmp_path)
 
 

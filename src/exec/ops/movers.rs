@@ -34,9 +34,9 @@ pub fn concat(call: &mut Call<'_>) -> Result<Outcome> {
 
 /// There is a first part, and it has the axis.
 pub fn concatenate(parts: &[Array], axis: usize) -> Result<Array> {
-    // As in ONNX Runtime, an empty part may have any shape. A decoder's first cache has, if its head size is left open.
+    // As in ONNX Runtime, an empty part may have any sizes. A decoder's first cache has, if its head size is left open.
     let filled: Vec<_> = parts.iter().filter(|part| part.count() > 0).cloned().collect();
-    let parts = if filled.is_empty() { parts } else { &filled };
+    let parts = if filled.is_empty() || !parts.iter().map(Array::rank).all_equal() { parts } else { &filled };
     let mut shape = parts[0].shape().to_vec();
     let fits = |part: &Array| {
         part.rank() == shape.len() && (0..shape.len()).all(|other| other == axis || part.shape()[other] == shape[other])

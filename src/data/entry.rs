@@ -1,5 +1,6 @@
 //! What a network's entries take, and the checks that make tensors into a sample.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
@@ -101,7 +102,8 @@ pub fn first_fit<T>(entries: &[Entry], attempt: impl Fn(&Entry) -> Result<T>) ->
 impl Entry {
     /// The main one first.
     pub fn all(network: &Network) -> Vec<Self> {
-        let wiring = Wiring::new(network);
+        // The library asks for each sample, and only a cache with an open axis needs the wiring.
+        let wiring = LazyCell::new(|| Wiring::new(network));
         let entry = |&id: &GraphId| {
             let graph = &network[id];
             let masks = additive_masks(graph);
@@ -176,7 +178,7 @@ impl Entry {
         let role = |input: &Input| Role::of(&input.short_name);
         let is_cache = matches!(role(&self.inputs[position]), Some(Role::Past | Role::UsesCache))
             && self.inputs.iter().any(|input| role(input) == Some(Role::Ids));
-        self.inputs[position].filled(&Numbers::All(0.0), &[0; 3]).ok().filter(|_| is_cache)
+        is_cache.then(|| self.inputs[position].filled(&Numbers::All(0.0), &[0; 3]))?.ok()
     }
 
     /// Puts one thing for each input into the inputs' order.

@@ -32,10 +32,13 @@ fn cache_name<'a>(name: &'a str, prefix: &str) -> Option<&'a str> {
     Some(rest.strip_prefix("_key_values").unwrap_or(rest))
 }
 
+fn takes_tokens(network: &Network) -> bool {
+    network.main().inputs.iter().any(|&input| Role::of(&network[input].name) == Some(Role::Ids))
+}
+
 /// Whether an output holds keys or values for a later step, of this network or of another.
 pub fn is_cache_output(network: &Network, output: ValueId) -> bool {
-    let takes_tokens = || network.main().inputs.iter().any(|&input| Role::of(&network[input].name) == Some(Role::Ids));
-    cache_name(&network[output].name, "present").is_some() && network[output].rank() > Some(2) && takes_tokens()
+    cache_name(&network[output].name, "present").is_some() && network[output].rank() > Some(2) && takes_tokens(network)
 }
 
 impl States {
@@ -46,8 +49,7 @@ impl States {
             let is_present = |&output: &ValueId| cache_name(&network[output].name, "present") == Some(name);
             Some(Feedback { graph, input, output: main.outputs.iter().position(is_present)? })
         };
-        let takes_tokens = main.inputs.iter().any(|&input| Role::of(&network[input].name) == Some(Role::Ids));
-        let caches = main.inputs.iter().enumerate().filter_map(cached).filter(|_| takes_tokens).collect_vec();
+        let caches = main.inputs.iter().enumerate().filter_map(cached).filter(|_| takes_tokens(network)).collect_vec();
         let mut pairs: Vec<Feedback> = Vec::new();
         for (index, table) in tables.iter().enumerate() {
             let pair = named(network, table, &format!("state.{index}"))?;
